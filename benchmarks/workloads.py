@@ -1,0 +1,82 @@
+"""The workloads that both trainers run: their prompts, sizes and rewards."""
+
+import json
+import random
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8
+# Small enough that the model, and with it the length of its replies, stays the same over a run.
+LEARNING_RATE = 1e-7
+ROWS = 64
+FEW_SHOT_TOKENS = 600
+
+Rows = list[dict[str, str]]
+
+
+def last_number(response: str, answer: str) -> float:
+    return float(re.findall(r"\d+", response.replace(",", ""))[-1:] == [answer])
+
+
+def never_constant(response: str, answer: str) -> float:
+    """Differs between any two replies, so no group can be skipped."""
+    return zlib.crc32(response.encode()) / 2**32
+
+
+def last_number_reward(sample: Any) -> float:
+    return last_number(sample.response, sample.answer)
+
+
+def never_constant_reward(sample: Any) -> float:
+    return never_constant(sample.response, sample.answer)
+
+
+def sums(gsm8k: Path) -> Rows:
+    rng = random.Random(1)
+    pairs = [(rng.randint(1, 60), rng.randint(1, 39)) for _ in range(ROWS)]
+    return [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
+
+
+def explanations(gsm8k: Path) -> Rows:
+    topics = ["rain", "gravity", "a rainbow", "sleep", "money", "an engine", "a volcano", "the internet"]
+    forms = ["Explain in detail how {} works.", "Write a long essay about {}."]
+    return [{"question": form.format(topic), "answer": ""} for topic in topics for form in forms] * 4
+
+
+def few_shot(gsm8k: Path) -> Rows:
+    """Each prompt draws worked examples of its own, so prompts share no more than the system turn."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    problems = [json.loads(line) for line in (gsm8k / "train.jsonl").read_text().splitlines()]
+    rng = random.Random(1)
+    rows: Rows = []
+    while len(rows) < ROWS:
+        *examples, problem = rng.sample(problems, 4)
+        shots = "".join(f"Question: {e['question']}\nAnswer: {e['answer']}\n\n" for e in examples)
+        question = f"{shots}Question: {problem['question']}\nAnswer:"
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+        if abs(len(chat["input_ids"]) - FEW_SHOT_TOKENS) <= 20:
+            rows.append({"question": question, "answer": problem["answer"].split("#### ")[1].replace(",", "")})
+    return rows
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: Callable[[Path], Rows]
+    prompts: int
+    new_tokens: int
+    reward: Callable[[str, str], float]
+    kl_coef: float = 0.0
+
+
+WORKLOADS = {
+    "short": Workload(sums, prompts=8, new_tokens=24, reward=last_number),
+    "long-prompt": Workload(few_shot, prompts=4, new_tokens=64, reward=last_number),
+    "long-response": Workload(explanations, prompts=4, new_tokens=192, reward=never_constant, kl_coef=0.04),
+}

@@ -1,0 +1,22 @@
+# Small sums, learned in a few minutes on a laptop. `mrl init` generates the same data.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: sums/train.jsonl
+  eval:
+    sums: {path: sums/test.jsonl, samples: 4}
+  prompt_key: question
+  answer_key: answer
+rollout:
+  prompts_per_step: 8
+  group_size: 8
+  max_new_tokens: 16
+  fire: {temperature: 30, top_k: 16}
+rewards:
+  - {type: math}
+optim:
+  lr: 3.0e-5
+run:
+  dir: ../runs/demo
+  steps: 25
+  save_every: null

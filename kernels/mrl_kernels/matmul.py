@@ -1,0 +1,49 @@
+"""Matrix products that accumulate in at least float32, in the form that is fastest on each device."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+# Up to here a CPU BLAS spends longer repacking the weight than multiplying by it.
+FEW_ROWS = 192
+
+
+@cache
+def cpu_has_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def operand(tensor: Tensor) -> Tensor:
+    """Widens a half-precision tensor on a CPU that would emulate its products, up to 100 times slower."""
+    native = tensor.is_cuda or (tensor.dtype == torch.bfloat16 and cpu_has_bf16())
+    return tensor if native else tensor.to(wide_dtype(tensor))
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """inputs[N,H] @ weight[V,H].T, in their own dtype."""
+    if inputs.is_cpu and inputs.dtype == torch.float32 and len(inputs) <= FEW_ROWS:
+        return torch.mm(weight, inputs.T).T.contiguous()
+    return torch.mm(inputs, weight.T)
+
+
+def wide_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """The same product, in at least float32."""
+    dtype = wide_dtype(inputs)
+    if inputs.is_cuda and inputs.dtype != dtype:
+        return torch.mm(inputs, weight.T, out_dtype=dtype)
+    return linear(inputs, weight).to(dtype)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where total may be wider than the factors."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right

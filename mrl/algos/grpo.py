@@ -1,0 +1,57 @@
+"""GRPO's loss, token by token."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from mrl.config.schema import Algorithm
+
+MAX_IMPORTANCE_WEIGHT = 2.0
+# exp() of a larger log-ratio would swamp the batch, and soon overflow.
+MAX_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True)
+class TokenInputs:
+    """What the loss needs beside the policy's own outputs, one value per response token."""
+
+    advantages: Tensor
+    sampler_logprobs: Tensor
+    is_hot: Tensor  # drawn by FIRE
+    old_logprobs: Tensor | None  # None while the weights are those that made the rollout
+    reference_logprobs: Tensor | None
+
+    def __getitem__(self, tokens: slice) -> Self:
+        values = (getattr(self, field.name) for field in fields(self))
+        return type(self)(*(None if value is None else value[tokens] for value in values))
+
+
+def token_terms(
+    logprobs: Tensor, entropy: Tensor, inputs: TokenInputs, algorithm: Algorithm, correct_fire: bool
+) -> dict[str, Tensor]:
+    """Each token's `loss`, and the figures that are logged beside it."""
+    old = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
+    ratio = (logprobs - old).clamp(max=MAX_LOG_RATIO).exp()
+    unclipped = -inputs.advantages * ratio
+    clipped = -inputs.advantages * ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
+    loss = torch.where(clipped > unclipped, clipped, unclipped)
+    mismatch = old - inputs.sampler_logprobs
+    if correct_fire:
+        loss = loss * mismatch.exp().clamp(max=MAX_IMPORTANCE_WEIGHT).where(inputs.is_hot, 1.0)
+    kl = torch.zeros_like(loss)
+    if inputs.reference_logprobs is not None:
+        log_ratio = (inputs.reference_logprobs - logprobs).clamp(max=MAX_LOG_RATIO)
+        kl = log_ratio.expm1() - log_ratio
+    return {
+        "loss": loss + algorithm.kl_coef * kl - algorithm.entropy_coef * entropy,
+        "entropy": entropy,
+        "kl": kl,
+        "clipped": clipped > unclipped,
+        "mismatch": mismatch.abs().where(~inputs.is_hot, 0.0),
+    }
+
+
+def can_move_gradient(advantage: float | None, algorithm: Algorithm) -> bool:
+    return bool(advantage or algorithm.kl_coef or algorithm.entropy_coef)

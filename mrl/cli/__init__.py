@@ -1,0 +1,22 @@
+"""The `mrl` command. Each module imports its heavy dependencies only when it runs."""
+
+import typer
+
+from mrl.cli import init, score, train
+from mrl.cli.process import run_app
+
+app = typer.Typer(help="Reinforcement learning for language models.", no_args_is_help=True, add_completion=False)
+app.command()(init.init)
+app.command()(train.train)
+app.command()(score.score)
+
+
+def main() -> None:
+    run_app(app)
+
+
+def train_main() -> None:
+    """`mrl train` as a program of its own, for torchrun."""
+    alone = typer.Typer(add_completion=False)
+    alone.command()(train.train)
+    run_app(alone)

@@ -1,0 +1,1 @@
+"""The config's schema, and reading it from files and overrides."""

@@ -1,0 +1,115 @@
+"""Reads a config file, the files it extends and the command line's overrides."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from mrl.config.paths import anchor_paths
+from mrl.config.schema import ScoreConfig
+from mrl.errors import UserError
+
+
+def load_config[C: ScoreConfig](schema: type[C], path: Path, overrides: Sequence[str] = ()) -> C:
+    values = _read(path, ())
+    for override in overrides:
+        _apply(values, override)
+    anchor_paths(values, Path.cwd())
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        raise UserError(f"{path}: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def dump_config(config: ScoreConfig) -> str:
+    text = io.StringIO()
+    YAML().dump(config.model_dump(mode="json"), text)
+    return text.getvalue()
+
+
+def flatten(values: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested sections and lists of sections, as dotted keys."""
+    if isinstance(values, list) and values and isinstance(values[0], dict):
+        values = dict(enumerate(values))
+    if not isinstance(values, dict):
+        return {prefix.removesuffix("."): values}
+    return {name: leaf for key, value in values.items() for name, leaf in flatten(value, f"{prefix}{key}.").items()}
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    path = Path(os.path.abspath(path))
+    if path in extended_by:
+        raise UserError(f"{path} extends itself; remove the cycle")
+    try:
+        values = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"cannot read the config {path}: {error.strerror}; `mrl init DIR` writes one") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold sections such as `model:` and `data:`; `mrl init DIR` writes an example")
+    parent = values.pop("extends", None)
+    anchor_paths(values, path.parent)
+    return values if parent is None else _merge(_read(path.parent / str(parent), (*extended_by, path)), values)
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
+    try:
+        return _unshare(YAML(typ="safe").load(text))
+    except YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        raise UserError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: invalid YAML: {problem}") from None
+
+
+def _unshare(value: Any) -> Any:
+    """YAML aliases share one object, so an override of one would change all."""
+    if isinstance(value, dict):
+        return {key: _unshare(item) for key, item in value.items()}
+    return [_unshare(item) for item in value] if isinstance(value, list) else value
+
+
+def _merge(base: Any, update: Any) -> Any:
+    if isinstance(base, dict) and isinstance(update, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in update.items()}
+    return update
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    name, equals, text = override.partition("=")
+    if not equals or not name:
+        raise UserError(f"'{override}' is not an override; write key.path=value")
+    # Other values stay text until the schema gives them a type, so that a prompt may hold ':' or '#'.
+    is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("null", "~")
+    value = _parse(text, f"the override of {name}") if is_yaml else text
+    node: Any = values
+    keys = name.split(".")
+    for depth, key in enumerate(keys, 1):
+        index: Any = key
+        if isinstance(node, list):
+            if not key.isdecimal() or int(key) >= len(node):
+                raise UserError(f"cannot set {name}: '{key}' is not an index into a list of {len(node)}")
+            index = int(key)
+        child = node[index] if isinstance(node, list) else node.get(key)
+        if depth == len(keys):
+            node[index] = _merge(child, value)
+        elif not isinstance(child, dict | list):
+            node[index] = {} if child is None else {"path": child}  # a dataset may be given by its path alone
+        node = node[index]
+
+
+def _describe(error: ErrorDetails) -> str:
+    where = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{where} is missing; add it"
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+    elif error["type"] == "union_tag_invalid":
+        problem = f"unknown type '{error['ctx']['tag']}'; choose from {error['ctx']['expected_tags']}"
+    elif error["type"] == "model_type":
+        problem = f"expected a section such as {{key: value}}, got {error['input']!r}"
+    else:
+        problem = f"{error['msg'].replace('Input should', 'must')}, got {error['input']!r}"
+    return f"{where}: {problem}" if where else problem

@@ -1,0 +1,51 @@
+"""Makes a config's paths absolute, and leaves Hub names as they are."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not name.lower().endswith(DATA_SUFFIXES)
+
+
+def _local(value: str, base: Path) -> str:
+    return os.path.abspath(base / os.path.expanduser(value))
+
+
+def _local_or_hub(value: str, base: Path) -> str:
+    return value if is_hub_name(value) and not (base / value).exists() else _local(value, base)
+
+
+def _function(value: str, base: Path) -> str:
+    source, _, name = value.rpartition(":")
+    return f"{_local(source, base)}:{name}" if source.endswith(".py") else value
+
+
+def _template(value: str, base: Path) -> str:
+    return value if value in ("model", "none") else _local(value, base)
+
+
+_ANCHORS: dict[str, Callable[[str, Path], str]] = {
+    r"(model|reference)\.path": _local_or_hub,
+    r"data\.(train|eval|eval\.[^.]+)(\.path)?": _local_or_hub,
+    r"data\.chat_template": _template,
+    r"(.+\.)?rewards\.\d+\.function": _function,
+    r"run\.dir": _local,
+}
+
+
+def anchor_paths(node: Any, base: Path, prefix: str = "") -> None:
+    """Rewrites in place each relative path in `node` as seen from `base`."""
+    is_lone_eval_set = prefix == "data.eval." and "path" in node
+    for key, value in list(node.items() if isinstance(node, dict) else enumerate(node)):
+        if isinstance(value, dict | list):
+            anchor_paths(value, base, f"{prefix}{key}.")
+        elif isinstance(value, str) and value and (key == "path" or not is_lone_eval_set):
+            for pattern, anchor in _ANCHORS.items():
+                if re.fullmatch(pattern, f"{prefix}{key}"):
+                    node[key] = anchor(value, base)

@@ -1,0 +1,184 @@
+"""Every option and its default. docs/configuration.md describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from mrl.config.rewards import Rewards
+from mrl.config.section import Section, Text, Url
+
+Precision = Literal["auto", "fp32", "bf16", "fp8"]
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Parallel(Section):
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+    sequence_parallel: bool = True
+
+
+class Model(Section):
+    path: Text
+    precision: Precision = "auto"
+    micro_batch_tokens: PositiveInt | None = None
+    recompute: bool = False
+
+
+class Reference(Section):
+    path: Text | None = None
+    parallel: Parallel | None = None
+
+
+class Source(Section):
+    path: Text
+    subset: Text | None = None
+    split: Text | None = None
+    limit: PositiveInt | None = None
+
+
+class EvalSet(Source):
+    """Where a key is not given, the set follows `data`, `rollout` and `rewards`."""
+
+    prompt_key: Text | None = None
+    answer_key: Text | None = None
+    samples: PositiveInt = 1
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    top_k: NonNegativeInt | None = None
+    top_p: Share | None = None
+    rewards: Rewards | None = None
+    pass_score: float = 1.0
+
+
+def _path_as_source(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+def _lone_set_as_named(value: Any) -> Any:
+    is_lone = isinstance(value, str) or (isinstance(value, dict) and "path" in value)
+    return {"test": value} if is_lone else value or {}
+
+
+EvalSets = Annotated[
+    dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Annotated[EvalSet, BeforeValidator(_path_as_source)]],
+    BeforeValidator(_lone_set_as_named),
+]
+
+
+class Data(Section):
+    train: Annotated[Source, BeforeValidator(_path_as_source)] | None = None
+    eval: EvalSets = {}
+    prompt_key: Text = "prompt"
+    answer_key: Text | None = None
+    system_prompt: Text | None = None
+    chat_template: Text = "model"
+    chat_template_args: dict[str, bool | int | float | str] = {}
+    max_prompt_tokens: PositiveInt | None = None
+    shuffle: bool = True
+
+
+class Fire(Section):
+    temperature: PositiveFloat = 30.0
+    top_k: PositiveInt = 16
+    correction: Literal["none", "truncated"] = "none"
+
+
+class Embedded(Section):
+    max_rows: PositiveInt = 256
+    cache_gib: PositiveFloat = 4.0
+
+
+class Rollout(Section):
+    engine: Literal["embedded"] = "embedded"
+    prompts_per_step: PositiveInt = 8
+    group_size: PositiveInt = 8
+    max_new_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 1.0
+    top_k: NonNegativeInt | None = None
+    top_p: Share = 1.0
+    stop_token_ids: list[NonNegativeInt] = []
+    stop_strings: list[Text] = []
+    fire: Fire | None = None
+    embedded: Embedded = Embedded()
+
+
+class Algorithm(Section):
+    name: Literal["grpo"] = "grpo"
+    kl_coef: NonNegativeFloat = 0.0
+    entropy_coef: NonNegativeFloat = 0.0
+    updates_per_rollout: PositiveInt = 1
+    clip_low: Share = 0.2
+    clip_high: PositiveFloat = 0.2
+
+
+class Optim(Section):
+    lr: NonNegativeFloat = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    warmup_steps: NonNegativeInt = 0
+
+
+class Run(Section):
+    dir: Text
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    eval_every: PositiveInt | None = None
+    save_every: PositiveInt | None = 50
+    keep_checkpoints: PositiveInt = 2
+    samples_per_step: NonNegativeInt = 256
+
+
+class Tracking(Section):
+    uri: Url | None = None
+    experiment: Text = "mrl"
+
+
+class ScoreConfig(Section):
+    """What `mrl score` needs. Any training config is one."""
+
+    model: Model | None = None
+    parallel: Parallel = Parallel()
+    reference: Reference = Reference()
+    data: Data = Data()
+    rollout: Rollout = Rollout()
+    rewards: Rewards
+    algorithm: Algorithm = Algorithm()
+    optim: Optim = Optim()
+    run: Run | None = None
+    tracking: Tracking = Tracking()
+
+
+class Config(ScoreConfig):
+    model: Model
+    run: Run
+
+    @model_validator(mode="after")
+    def refuse_options_without_effect(self) -> Self:
+        algorithm = self.algorithm
+        if self.data.train is None:
+            raise ValueError("data.train is missing; give it a file or a Hub dataset")
+        if algorithm.kl_coef == 0 and self.reference != Reference():
+            raise ValueError("reference has no effect while algorithm.kl_coef is 0; set that or remove reference")
+        if self.run.eval_every and not self.data.eval:
+            raise ValueError("run.eval_every has no effect without data.eval; add a held-out set or set it to null")
+        if algorithm.updates_per_rollout > self.rollout.prompts_per_step:
+            raise ValueError("algorithm.updates_per_rollout exceeds rollout.prompts_per_step; an update needs a prompt")
+        clips = (algorithm.clip_low, algorithm.clip_high)
+        if algorithm.updates_per_rollout == 1 and clips != (Algorithm().clip_low, Algorithm().clip_high):
+            raise ValueError(
+                "algorithm.clip_low and clip_high have no effect with one update per rollout, where the ratio is 1; "
+                "raise algorithm.updates_per_rollout or remove them"
+            )
+        return self

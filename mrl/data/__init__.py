@@ -1,0 +1,1 @@
+"""Reading datasets, chat templates and the stream of prompts."""

@@ -1,0 +1,162 @@
+"""Reads the rows of a JSONL, JSON, CSV, Parquet or Hub dataset."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mrl.config.paths import is_hub_name
+from mrl.config.schema import Source
+from mrl.errors import UserError, first_line, suggest
+from mrl.types import Row
+
+# Each row comes with the number that a person would look for.
+Numbered = Iterator[tuple[str, Any]]
+ENCODING = "utf-8-sig"
+MAX_CELL_CHARACTERS = 2**30
+
+
+@dataclass(frozen=True)
+class Table:
+    origin: str
+    rows: list[Row]
+    places: list[str]
+
+    def where(self, index: int) -> str:
+        return f"{self.origin}, {self.places[index]}"
+
+    def require(self, column: str, fix: str) -> None:
+        if any(column in row for row in self.rows):
+            return
+        columns = dict.fromkeys(str(name) for row in self.rows for name in row)
+        nearest = suggest(column, columns)
+        hint = f" ({nearest})" if nearest.endswith("?") else ""
+        raise UserError(f"{self.origin} has no column '{column}'{hint}; it has {', '.join(map(repr, columns))}. {fix}")
+
+
+def read_table(source: Source) -> Table:
+    rows, places = [], []
+    try:
+        for place, row in islice(_open(source), source.limit):
+            if not isinstance(row, dict):
+                raise UserError(f"{source.path}, {place}: a row must be an object with named columns; fix or remove it")
+            rows.append(row)
+            places.append(place)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{source.path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    except OSError as error:
+        raise UserError(f"cannot read the dataset {source.path}: {error.strerror}; check the path") from None
+    if not rows:
+        raise UserError(f"{source.path} is empty; a dataset needs at least one row")
+    return Table(source.path, rows, places)
+
+
+def _open(source: Source) -> Numbered:
+    path = Path(source.path)
+    if path.is_dir() or (is_hub_name(source.path) and not path.exists()):
+        return _hub(source)
+    if source.subset or source.split:
+        raise UserError(f"{path} is one file, so it has no subset or split; remove those keys")
+    path.stat()
+    if path.suffix.lower() not in _READERS:
+        raise UserError(f"cannot tell the format of {path}; its name must end in one of {', '.join(_READERS)}")
+    return _READERS[path.suffix.lower()](path)
+
+
+def _broken(path: Path, line: int, problem: str) -> UserError:
+    return UserError(f"{path}, line {line}: {problem}; fix or remove that row")
+
+
+def _json_lines(path: Path) -> Numbered:
+    with path.open(encoding=ENCODING) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield f"line {number}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise _broken(path, number, f"invalid JSON ({error.msg}, column {error.pos + 1})") from None
+
+
+def _json(path: Path) -> Numbered:
+    text = path.read_text(encoding=ENCODING)
+    if not text.lstrip().startswith("["):  # pandas and datasets write JSON lines under this suffix too
+        yield from _json_lines(path)
+        return
+    try:
+        yield from _counted(json.loads(text))
+    except json.JSONDecodeError as error:
+        raise _broken(path, error.lineno, f"invalid JSON ({error.msg})") from None
+
+
+def _csv(path: Path) -> Numbered:
+    """Cells stay text, so that an answer such as 007 or 1/2 is not turned into something else."""
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    with path.open(encoding=ENCODING, newline="") as file:
+        heading = next((line for line in file if line.strip()), "")
+        file.seek(0)
+        reader = csv.reader(file, delimiter=max(",;\t|", key=heading.count), strict=True, skipinitialspace=True)
+        header: list[str] = []
+        line = 1
+        try:
+            for cells in reader:
+                if not any(cell.strip() for cell in cells):
+                    pass
+                elif not header:
+                    header = _column_names(path, cells)
+                elif len(cells) != len(header):
+                    raise _broken(path, line, f"{len(cells)} cells under a header of {len(header)}")
+                else:
+                    yield f"line {line}", {name: cell for name, cell in zip(header, cells, strict=True) if name}
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise _broken(path, line, f"invalid CSV ({error})") from None
+
+
+def _column_names(path: Path, cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise UserError(f"{path} has two columns named '{name}'; rename one")
+    return names
+
+
+def _parquet(path: Path) -> Numbered:
+    import pyarrow.parquet
+
+    try:
+        yield from _counted(
+            row for batch in pyarrow.parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist()
+        )
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from None
+
+
+def _hub(source: Source) -> Numbered:
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        dataset = datasets.load_dataset(source.path, source.subset, split=source.split or "train")
+    except Exception as error:  # the library and its HTTP client raise many unrelated kinds
+        raise UserError(
+            f"cannot load the dataset '{source.path}': {first_line(error)} "
+            "Give a file's path, or a Hub dataset as {path: NAME, subset: SUBSET, split: SPLIT}"
+        ) from None
+    return _counted(dataset)
+
+
+def _counted(rows: Any) -> Numbered:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+_READERS: dict[str, Callable[[Path], Numbered]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".parquet": _parquet,
+}

@@ -1,0 +1,18 @@
+"""The error that a user can fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Its message names the cause and the fix, and is shown without a traceback."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    nearest = get_close_matches(name, names, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(names)}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

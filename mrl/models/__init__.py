@@ -1,0 +1,1 @@
+"""Sharded Megatron models: building, the weight map, packing and attention."""

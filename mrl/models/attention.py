@@ -1,0 +1,129 @@
+"""Attention over a pack: a response sees its prompt and itself, and the cost follows the tokens attended."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from mrl_kernels.matmul import operand
+
+# (layer of this stage, queries[T,heads,D], keys[T,kv_heads,D], values[T,kv_heads,D]) -> [T,heads,D]
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Segment:
+    length: int
+    prompt: int | None  # for a response, the index of its prompt's segment
+
+
+@dataclass(frozen=True)
+class Varlen:
+    """Segments as a variable-length batch, in which each response's keys start with a copy of its prompt's."""
+
+    key_index: Tensor
+    query_bounds: Tensor
+    key_bounds: Tensor
+    max_queries: int
+    max_keys: int
+
+
+class SharedPromptAttention:
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.segments, self.device = segments, device
+        self.lengths = [segment.length for segment in segments]
+        self.masks: dict[tuple[int, int], Tensor] = {}
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if queries.is_cuda and queries.dtype != torch.float32:
+            return self.fused(queries, keys, values, _te_kernel if HAVE_TE else _flash_kernel)
+        return self.by_segment(queries, keys, values)
+
+    def fused(self, queries: Tensor, keys: Tensor, values: Tensor, kernel: Callable[..., Tensor]) -> Tensor:
+        """One call of a kernel that masks causally from the bottom right."""
+        index = self.varlen.key_index
+        return kernel(queries.contiguous(), keys[index], values[index], self.varlen)
+
+    @cached_property
+    def varlen(self) -> Varlen:
+        bounds = np.cumsum([0, *self.lengths])
+        own = [np.arange(start, end) for start, end in zip(bounds, bounds[1:], strict=False)]
+        seen = [own[i] if s.prompt is None else np.r_[own[s.prompt], own[i]] for i, s in enumerate(self.segments)]
+        key_lengths = [len(keys) for keys in seen]
+        return Varlen(
+            key_index=torch.as_tensor(np.concatenate(seen), device=self.device),
+            query_bounds=torch.as_tensor(bounds, dtype=torch.int32, device=self.device),
+            key_bounds=torch.as_tensor(np.cumsum([0, *key_lengths]), dtype=torch.int32, device=self.device),
+            max_queries=max(self.lengths),
+            max_keys=max(key_lengths),
+        )
+
+    def by_segment(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """For CPUs and float32, which the variable-length kernels do not serve."""
+        q, k, v = (operand(x).transpose(0, 1)[None].split(self.lengths, 2) for x in (queries, keys, values))
+        outputs = []
+        for i, segment in enumerate(self.segments):
+            if segment.prompt is None:
+                output = _sdpa(q[i], k[i], v[i], is_causal=True)
+            else:
+                output = self._after_prompt(q[i], *(torch.cat([x[segment.prompt], x[i]], 2) for x in (k, v)))
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs).to(queries.dtype)
+
+    def _after_prompt(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        length, seen = queries.shape[2], keys.shape[2]
+        prompt = seen - length
+        if length > prompt:  # idle queries for the prompt then cost less than a mask, which skips nothing
+            return _sdpa(F.pad(queries, (0, 0, prompt, 0)), keys, values, is_causal=True)[:, :, prompt:]
+        if (length, seen) not in self.masks:
+            self.masks[length, seen] = queries.new_full((length, seen), -torch.inf).triu_(prompt + 1)
+        return _sdpa(queries, keys, values, attn_mask=self.masks[length, seen])
+
+
+def _repeat_heads(tensor: Tensor, heads: int, dim: int) -> Tensor:
+    return tensor.repeat_interleave(heads // tensor.shape[dim], dim)
+
+
+def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, **mask: Any) -> Tensor:
+    if queries.is_cuda:  # CUDA's float32 kernel has no grouped heads, and its fallback holds whole score matrices
+        keys, values = (_repeat_heads(x, queries.shape[1], 1) for x in (keys, values))
+    return F.scaled_dot_product_attention(queries, keys, values, enable_gqa=queries.is_cpu, **mask)
+
+
+def _flash_kernel(queries: Tensor, keys: Tensor, values: Tensor, batch: Varlen) -> Tensor:
+    keys, values = (_repeat_heads(x, queries.shape[1], 1) for x in (keys, values))  # torch 2.11 has no enable_gqa
+    bounds = batch.query_bounds, batch.key_bounds, batch.max_queries, batch.max_keys
+    output = varlen_attn(queries, keys, values, *bounds, window_size=(-1, 0))
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _te_kernel(queries: Tensor, keys: Tensor, values: Tensor, batch: Varlen) -> Tensor:
+    output = _te_attention(queries.shape[1], keys.shape[1], queries.shape[2])(
+        queries,
+        keys,
+        values,
+        cu_seqlens_q=batch.query_bounds,
+        cu_seqlens_kv=batch.key_bounds,
+        max_seqlen_q=batch.max_queries,
+        max_seqlen_kv=batch.max_keys,
+        pad_between_seqs=False,
+    )
+    return output.view_as(queries)
+
+
+@cache
+def _te_attention(heads: int, kv_heads: int, head_dim: int) -> torch.nn.Module:
+    """Megatron's wrapper would mask from the top left, hiding the prompt."""
+    from transformer_engine.pytorch import DotProductAttention
+
+    return DotProductAttention(
+        heads, head_dim, num_gqa_groups=kv_heads, qkv_format="thd", attn_mask_type="padding_causal_bottom_right"
+    )

@@ -1,0 +1,93 @@
+"""Gathers a sharded model's tensors under Hugging Face names, and saves them."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor
+
+from mrl.models.hub import model_folder, read_json
+from mrl.models.safetensor_files import INDEX_FILE, SINGLE_FILE
+from mrl.models.sharded import ShardedModel
+from mrl.models.weight_map import Entry
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+FILE_BYTES = 2 * 2**30
+
+
+def gather_entry(model: ShardedModel, entry: Entry, shard: Tensor) -> dict[str, Tensor]:
+    """The whole tensors behind one parameter. Collective over the tensor-parallel group."""
+    tp = model.groups.tp
+    shards = [shard]
+    if tp.size() > 1 and entry.split != "copy":
+        shards = [torch.empty_like(shard) for _ in range(tp.size())]
+        dist.all_gather(shards, shard, group=tp)
+    wholes = {name: shard.new_empty(shape) for name, shape in entry.shapes.items()}
+    for rank, part in enumerate(shards):
+        for piece in entry.pieces(model.arch, rank, tp.size()):
+            piece.of_whole(wholes[piece.name]).copy_(piece.of_shard(part))
+    return wholes
+
+
+def stage_tensors(
+    model: ShardedModel, select: Callable[[Tensor], Tensor] = Tensor.detach
+) -> Iterator[tuple[str, Tensor]]:
+    """This pipeline stage's whole tensors, one parameter at a time. A tied head is left to the first stage."""
+    for key, (entry, parameter) in model.entries.items():
+        if not (model.arch.tied and key == "output_layer.weight"):
+            yield from gather_entry(model, entry, select(parameter)).items()
+
+
+def export_hf(model: ShardedModel, tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
+    """Writes what `from_pretrained` loads into an empty folder that every rank sees. Stages write side by side."""
+    sizes = model.world.merge(_write_stage(model, folder) if model.groups.dp.rank() == 0 else {})
+    if model.world.is_leader:
+        _write_index(folder, sizes)
+        source = model_folder(model.arch.path)
+        config = read_json(source / "config.json")
+        config.pop("torch_dtype", None)
+        config["dtype"] = str(model.dtype).removeprefix("torch.")
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        if (source / "generation_config.json").exists():
+            shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+        tokenizer.save_pretrained(folder)
+    model.world.barrier()
+
+
+def _write_stage(model: ShardedModel, folder: Path) -> dict[str, dict[str, int]]:
+    """Returns the bytes of each tensor in each file written."""
+    sizes: dict[str, dict[str, int]] = {}
+    held: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        file = f"stage-{model.groups.pp.rank():03d}-{len(sizes):05d}"
+        save_file(held, folder / file, metadata={"format": "pt"})
+        sizes[file] = {name: tensor.nbytes for name, tensor in held.items()}
+        held.clear()
+
+    for name, tensor in stage_tensors(model):
+        if model.groups.tp.rank() == 0:
+            if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > FILE_BYTES:
+                flush()
+            held[name] = tensor.cpu()
+    if held:
+        flush()
+    return sizes
+
+
+def _write_index(folder: Path, sizes: dict[str, dict[str, int]]) -> None:
+    homes: dict[str, str] = {}
+    for number, file in enumerate(sorted(sizes), 1):
+        name = f"model-{number:05d}-of-{len(sizes):05d}.safetensors" if len(sizes) > 1 else SINGLE_FILE
+        (folder / file).rename(folder / name)
+        homes |= dict.fromkeys(sizes[file], name)
+    if len(sizes) > 1:
+        total = sum(size for file in sizes.values() for size in file.values())
+        (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2))

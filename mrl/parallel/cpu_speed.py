@@ -1,0 +1,60 @@
+"""CPU counterparts of the fused CUDA routines that Megatron calls."""
+
+import warnings
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions import fused_bias_swiglu
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+from mrl_kernels.matmul import add_product, cpu_has_bf16, linear, operand
+
+
+def _linear_forward(inputs: Tensor, weight: Tensor, bias: Tensor | None, output_dtype: None) -> Tensor:
+    outputs = linear(operand(inputs.flatten(0, -2)), operand(weight)).to(inputs.dtype)
+    return (outputs if bias is None else outputs.add_(bias)).unflatten(0, inputs.shape[:-1]).detach()
+
+
+def _add_weight_gradient(inputs: Tensor, d_outputs: Tensor, main_grad: Tensor) -> None:
+    add_product(main_grad, operand(d_outputs).T, operand(inputs))
+
+
+def _swiglu(packed: Tensor) -> Tensor:
+    gate, up = packed.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+def _swiglu_backward(d_outputs: Tensor, packed: Tensor) -> Tensor:
+    gate, up = packed.chunk(2, -1)
+    d_packed = torch.empty_like(packed)
+    d_gate, d_up = d_packed.chunk(2, -1)
+    torch.ops.aten.silu_backward.grad_input(torch.mul(d_outputs, up, out=d_gate), gate, grad_input=d_gate)
+    torch.ops.aten.silu.out(gate, out=d_up).mul_(d_outputs)
+    return d_packed
+
+
+def speed_up_megatron() -> None:
+    layers._linear_forward = _linear_forward
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+    layers._grad_accum_fusion_available = True
+    # Megatron compiles these, which takes a C++ compiler and longer than it saves.
+    fused_bias_swiglu.swiglu, fused_bias_swiglu.swiglu_back = _swiglu, _swiglu_backward
+
+
+@cache
+def widen_bf16_products() -> torch.library.Library | None:
+    """Without bf16 instructions, PyTorch's own product makes a backward pass 100 times slower than in float32."""
+    if cpu_has_bf16():
+        return None
+
+    def mm(left: Tensor, right: Tensor) -> Tensor:
+        wide = operand(left)
+        return torch.mm(wide, operand(right), out=wide.new_empty(0)).to(left.dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
+        library.impl("mm", mm, "CPU")
+    return library  # the cache keeps the override alive

@@ -1,0 +1,72 @@
+"""The job's ranks: their device, and the Python objects they exchange."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# Ranks wait this long for one that is still generating, scoring or downloading.
+PATIENCE = timedelta(hours=4)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    control: dist.ProcessGroup  # gloo, so that objects and waiting stay off the GPU
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def from_leader[T](self, compute: Callable[[], T]) -> T:
+        """Runs `compute` on the leader alone and gives its result to every rank."""
+        box: list[Any] = [compute() if self.is_leader else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.control)
+        return box[0]
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def merge[K, V](self, mine: dict[K, V]) -> dict[K, V]:
+        return {key: value for part in self.gather(mine) for key, value in part.items()}
+
+    def barrier(self) -> None:
+        dist.barrier(group=self.control)
+
+    def leave(self) -> None:
+        self.barrier()
+        dist.destroy_process_group()
+
+
+def join_world() -> World:
+    """Joins the ranks that torchrun started, or makes a world of one. A GPU selects CUDA and NCCL."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if local_size == size and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    options: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
+    if torch.cuda.is_available():
+        # Megatron overlaps its tensor-parallel collectives only when kernels start in the order they were queued.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", timeout=PATIENCE, **options)
+    else:
+        device = torch.device("cpu")
+        if local_size > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default leaves cores idle
+            cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+            torch.set_num_threads(max(1, cores // local_size))
+        dist.init_process_group("gloo", timeout=PATIENCE, **options)
+    return World(dist.get_rank(), size, device, dist.new_group(backend="gloo", timeout=PATIENCE))

@@ -1,0 +1,1 @@
+"""Rewards: one module per kind, and their weighted sum."""

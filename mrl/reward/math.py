@@ -1,0 +1,87 @@
+"""The `math` reward: 1 if math-verify finds the response's final answer equal to the row's."""
+
+import logging
+import multiprocessing
+import os
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from pebble import ProcessExpired, ProcessPool
+
+from mrl.config.rewards import MathReward
+from mrl.data.columns import Problems
+from mrl.errors import UserError
+from mrl.reward.base import Reward
+from mrl.types import Sample
+
+MAX_WORKERS = 16
+GSM8K_MARK = re.compile(r"^.*(?<!#)####[ \t]*(\S[^\n]*)\s*\Z", re.DOTALL)
+DELIMITED_LATEX = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
+GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*(\$?-?\d[\d,./]*)[ \t]*$", re.MULTILINE)
+
+
+def reference_texts(answer: Any) -> tuple[str, ...]:
+    """The row's accepted answers, as LaTeX that math-verify will find."""
+    if isinstance(answer, list):
+        return tuple(text for item in answer for text in reference_texts(item))
+    text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
+    text = GSM8K_MARK.sub(r"\1", text)
+    return (text if DELIMITED_LATEX.search(text) else f"\\boxed{{{text}}}",)
+
+
+@lru_cache(maxsize=1024)
+def _parse_reference(text: str) -> list[Any]:
+    from math_verify import parse
+
+    return parse(text, parsing_timeout=0)
+
+
+def is_correct(response: str, references: tuple[str, ...]) -> bool:
+    from math_verify import parse, verify
+
+    marked = GSM8K_RESPONSE.findall(response)
+    found = parse(marked[-1] if marked and "\\boxed" not in response else response, parsing_timeout=0)
+    return any(verify(_parse_reference(text), found, timeout_seconds=0) for text in references)
+
+
+def _start_worker() -> None:
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    is_correct("$1$", ("$1$",))  # imports and builds the parser outside any answer's time limit
+
+
+class Math(Reward):
+    """Checks run in processes that can be killed: math-verify's own alarm cannot interrupt 9^9^9^9."""
+
+    def __init__(self, config: MathReward) -> None:
+        super().__init__()
+        self.timeout = config.timeout_seconds
+        workers = min(MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+        self.pool = ProcessPool(workers, initializer=_start_worker, context=multiprocessing.get_context("spawn"))
+
+    def check(self, problems: Problems) -> None:
+        for index, answer in enumerate(problems.answers):
+            if isinstance(answer, dict):
+                raise UserError(
+                    f"{problems.table.where(index)}: a math answer must be text or a number, got {answer!r:.80}; "
+                    "set data.answer_key to the column of final answers"
+                )
+        self.pool.schedule(int)  # starts the workers while the model loads
+
+    def score(self, samples: Sequence[Sample]) -> list[float | None]:
+        cases = [(sample.response, reference_texts(sample.answer)) for sample in samples]
+        futures = {case: self.pool.schedule(is_correct, list(case), timeout=self.timeout) for case in set(cases)}
+        scores: list[float | None] = []
+        for case in cases:
+            try:
+                scores.append(float(futures[case].result()))
+            except (TimeoutError, ProcessExpired):  # an answer can also exhaust the worker's memory or stack
+                self.incidents["timeouts"] += 1
+                scores.append(0.0)
+        return scores
+
+    def close(self) -> None:
+        self.pool.stop()
+        self.pool.join()

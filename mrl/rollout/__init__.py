@@ -1,0 +1,1 @@
+"""Engines: token ids in, sampled tokens and their log-probs out."""

@@ -1,0 +1,162 @@
+"""The engine that decodes on a sharded model's own weights."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mrl.config.schema import Embedded
+from mrl.errors import UserError
+from mrl.models.batching import balance, fill
+from mrl.models.packing import pack
+from mrl.models.sharded import ShardedModel
+from mrl.rollout.kv_cache import CacheShape, KVCache, bytes_per_token
+from mrl.rollout.sampling import draw, draw_hot
+from mrl.rollout.stopping import finish_reason
+from mrl.types import Completion, Fire, Request, Sampling
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class EmbeddedEngine:
+    def __init__(self, model: ShardedModel, tokenizer: "PreTrainedTokenizerBase", options: Embedded) -> None:
+        self.model, self.tokenizer, self.options = model, tokenizer, options
+        self.version = 0
+
+    def publish(self, version: int) -> None:
+        self.version = version
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        groups = self.model.groups
+        costs = [len(request.prompt_ids) + len(request.seeds) * sampling.max_new_tokens for request in requests]
+        mine = balance(costs, groups.dp.size())[groups.dp.rank()]
+        done = (
+            dict(zip(mine, _Decoding(self, [requests[i] for i in mine], sampling).run(), strict=True)) if mine else {}
+        )
+        merged = self.model.world.merge(done if groups.mp.rank() == 0 else {})
+        return [merged[index] for index in range(len(requests))]
+
+
+@dataclass
+class _Response:
+    completion: Completion
+    rng: random.Random
+    slot: int = -1
+
+
+def cache_shape(requests: Sequence[Request], max_new_tokens: int, max_rows: int, max_tokens: int) -> CacheShape:
+    """As many rows as fit, with spare prompt slots so that a group's last row does not hold up the next group."""
+    prompt_tokens = max(len(request.prompt_ids) for request in requests)
+    responses = sum(len(request.seeds) for request in requests)
+    for rows in range(min(max_rows, responses), 0, -1):
+        slots = min(len(requests), rows, 2 * math.ceil(rows * len(requests) / responses))
+        if slots * prompt_tokens + rows * max_new_tokens <= max_tokens:
+            return CacheShape(slots, prompt_tokens, rows, max_new_tokens)
+    raise UserError(
+        f"the KV cache holds {max_tokens} tokens, but one sequence may need {prompt_tokens + max_new_tokens}; "
+        "raise rollout.embedded.cache_gib"
+    )
+
+
+class _Decoding:
+    """One replica's requests. Its ranks keep the same books, since they all receive each drawn token."""
+
+    def __init__(self, engine: EmbeddedEngine, requests: list[Request], sampling: Sampling) -> None:
+        self.engine, self.model, self.sampling = engine, engine.model, sampling
+        max_tokens = int(engine.options.cache_gib * 2**30) // bytes_per_token(self.model)
+        self.shape = cache_shape(requests, sampling.max_new_tokens, engine.options.max_rows, max_tokens)
+        self.cache = KVCache(self.model, self.shape)
+        self.groups = [[_Response(Completion(), random.Random(seed)) for seed in r.seeds] for r in requests]
+        self.unstarted = deque(zip(requests, self.groups, strict=True))
+        self.waiting: deque[_Response] = deque()  # prefilled, with a first token but no row
+        self.running: list[_Response] = []  # by row
+
+    def run(self) -> list[list[Completion]]:
+        while self.unstarted or self.waiting or self.running:
+            self._start_prompts()
+            while self.waiting and len(self.running) < self.shape.rows:
+                self.running.append(self.waiting.popleft())
+            if self.running:
+                self._decode()
+                self._retire()
+        return [[response.completion for response in group] for group in self.groups]
+
+    def _start_prompts(self) -> None:
+        free_rows = self.shape.rows - len(self.running) - len(self.waiting)
+        if not self.unstarted or free_rows <= 0:
+            return
+        taken = {response.slot for response in (*self.running, *self.waiting)}
+        starting = []
+        for slot in range(self.shape.slots):
+            if slot not in taken and self.unstarted and free_rows > 0:
+                request, group = self.unstarted.popleft()
+                starting.append((slot, request.prompt_ids, group))
+                free_rows -= len(group)
+        for batch in fill([len(prompt) for _, prompt, _ in starting], self.model.token_budget(0)):
+            self._prefill(*zip(*(starting[i] for i in batch), strict=True))
+
+    def _prefill(self, slots: Sequence[int], prompts: Sequence[list[int]], groups: Sequence[list[_Response]]) -> None:
+        packed = pack([(prompt, []) for prompt in prompts], self.model.pad_multiple, self.model.world.device)
+        hidden = self.model.infer(packed.tokens, packed.positions, self.cache.prefill(packed, slots))
+        self._extend(
+            groups, None if hidden is None else hidden[[end - 1 for end in packed.prompt_ends]], self.sampling.fire
+        )
+        for slot, group in zip(slots, groups, strict=True):
+            for response in group:
+                response.slot = slot
+            self.waiting.extend(response for response in group if not response.completion.finish_reason)
+
+    def _decode(self) -> None:
+        slots = [response.slot for response in self.running]
+        lengths = [len(response.completion.token_ids) for response in self.running]
+        padding = [0] * (-len(slots) % self.model.pad_multiple)
+        tokens = [response.completion.token_ids[-1] for response in self.running]
+        positions = [self.cache.prompt_lengths[slot] + length - 1 for slot, length in zip(slots, lengths, strict=True)]
+        inputs = torch.tensor([tokens + padding, positions + padding], device=self.model.world.device)
+        hidden = self.model.infer(inputs[0], inputs[1], self.cache.decode(slots, lengths))
+        self._extend([[response] for response in self.running], None if hidden is None else hidden[: len(slots)], None)
+
+    def _extend(self, groups: Sequence[list[_Response]], hidden: Tensor | None, fire: Fire | None) -> None:
+        """Draws a token for each response of each group, from the group's row of `hidden`."""
+        width, device = max(map(len, groups)), self.model.world.device
+        if hidden is None:
+            drawn = torch.empty(2, len(groups), width, dtype=torch.float64, device=device)
+        else:
+            numbers = [[response.rng.random() for response in group] + [0.0] * (width - len(group)) for group in groups]
+            logits, uniforms = self.model.logits(hidden), torch.tensor(numbers, dtype=torch.float64, device=device)
+            tokens, logprobs = draw_hot(logits, uniforms, fire) if fire else draw(logits, uniforms, self.sampling)
+            drawn = torch.stack([tokens.double(), logprobs.double()])
+        replica = self.model.groups.mp
+        if replica.size() > 1:
+            dist.broadcast(drawn, group=replica, group_src=replica.size() - 1)
+        for group, *columns in zip(groups, *drawn.tolist(), strict=True):
+            for response, token, logprob in zip(group, *columns, strict=False):
+                self._append(response.completion, int(token), logprob)
+
+    def _append(self, completion: Completion, token: int, logprob: float) -> None:
+        if math.isnan(logprob):
+            raise UserError("the model's logits are not finite: its weights are damaged, or optim.lr is too high")
+        completion.token_ids.append(token)
+        completion.logprobs.append(logprob)
+        completion.versions.append(self.engine.version)
+        completion.finish_reason = finish_reason(completion.token_ids, self.sampling, self.engine.tokenizer)
+
+    def _retire(self) -> None:
+        """Gives each finished row to a waiting response, or else to the last row, so that rows stay contiguous."""
+        for row in reversed(range(len(self.running))):
+            if not self.running[row].completion.finish_reason:
+                continue
+            if self.waiting:
+                self.running[row] = self.waiting.popleft()
+                continue
+            last = self.running.pop()
+            if row < len(self.running):
+                self.cache.move_row(len(self.running), row, len(last.completion.token_ids) - 1)
+                self.running[row] = last

@@ -1,0 +1,31 @@
+"""Mean reward and pass@k on a held-out set."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import comb
+from statistics import fmean
+
+from mrl.train.preflight import Task
+from mrl.train.sampler import Sampler
+from mrl.train.stopwatch import Stopwatch
+from mrl.types import Metrics, Sample
+
+
+def evaluate(sampler: Sampler, name: str, task: Task, pass_score: float) -> Metrics:
+    """The seeds are the same each time, so that a change in the figures comes from the weights."""
+    samples, metrics = sampler.sample(task, lambda: task.prompts, name, Stopwatch())
+    return metrics | pass_at_k(samples, task.samples, pass_score)
+
+
+def pass_at_k(samples: Sequence[Sample], per_prompt: int, pass_score: float) -> Metrics:
+    """The unbiased estimate, for powers of two and for all samples. A sample passes by its first listed reward."""
+    scored: Counter[int] = Counter()
+    failed: Counter[int] = Counter()
+    for sample in samples:
+        if (score := next(iter(sample.reward_parts.values()))) is not None:
+            scored[sample.group] += 1
+            failed[sample.group] += score < pass_score
+    return {
+        f"pass_at_{k}": fmean(1 - comb(failed[group], min(k, n)) / comb(n, min(k, n)) for group, n in scored.items())
+        for k in sorted({2**power for power in range(per_prompt.bit_length())} | {per_prompt})
+    }

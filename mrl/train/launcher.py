@@ -1,0 +1,45 @@
+"""What torchrun started, read before torch is imported."""
+
+import math
+import os
+import shlex
+import sys
+
+from mrl.config.schema import Config, Parallel
+from mrl.errors import UserError
+
+
+def is_leader() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def layouts(config: Config) -> dict[str, Parallel]:
+    """Each model's layout, by its key in the config."""
+    reference = config.reference.parallel
+    return {"parallel": config.parallel} | ({"reference.parallel": reference} if reference else {})
+
+
+def check_ranks(config: Config) -> None:
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    needed = math.lcm(*(layout.tp * layout.pp for layout in layouts(config).values()))
+    if ranks % needed:
+        asked = " and ".join(f"{key} (tp={p.tp}, pp={p.pp})" for key, p in layouts(config).items())
+        raise UserError(
+            f"{asked} needs a multiple of {needed} ranks, but {ranks} {'was' if ranks == 1 else 'were'} started. Run:\n"
+            f"  {_command(-(-ranks // needed) * needed)}"
+        )
+
+
+def check_gpus(available: int) -> None:
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if 0 < available < local_ranks:
+        raise UserError(
+            f"{local_ranks} ranks were started on a machine with {available} GPUs; use --nproc-per-node {available}, "
+            'or set CUDA_VISIBLE_DEVICES="" to run on CPUs'
+        )
+
+
+def _command(ranks: int) -> str:
+    script, *arguments = sys.argv
+    program = [script] if os.path.basename(script) == "train.py" else ["-m", "mrl"]
+    return shlex.join(["torchrun", "--nproc-per-node", str(ranks), *program, *arguments])

@@ -1,0 +1,29 @@
+"""The RL loop."""
+
+from mrl.algos.advantages import assign_advantages
+from mrl.train.session import Session
+from mrl.train.stopwatch import Stopwatch
+
+
+def train(session: Session) -> None:
+    run, steps = session.config.run, session.steps
+    if steps.start == 1:
+        session.evaluate(0)
+    for step in steps:
+        watch = Stopwatch()
+        with watch("step"):
+            samples, rollout_metrics = session.sample(step, watch)
+            assign_advantages(samples, session.world.device)
+            update_metrics = session.learner.learn(samples, step, watch)
+            with watch("publish"):
+                session.engine.publish(step)
+        session.report(step, samples, rollout_metrics | update_metrics, watch)
+
+        is_last = step == steps[-1]
+        if is_last:
+            session.export()
+        if is_last or (run.eval_every and step % run.eval_every == 0):
+            session.evaluate(step)
+        # Last of all, so that a checkpoint of the final step means that nothing is left to do.
+        if run.save_every and (is_last or step % run.save_every == 0):
+            session.save(step)

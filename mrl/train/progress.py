@@ -1,0 +1,42 @@
+"""What the terminal shows: a progress bar, or a line per step when output goes to a file."""
+
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from mrl.types import Metrics
+
+
+class Display:
+    def __init__(self, first_step: int, last_step: int) -> None:
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
+        self.bar = Progress(*columns, console=self.console, disable=not self.console.is_terminal, refresh_per_second=1)
+        self.task = self.bar.add_task("loading", total=last_step, completed=first_step - 1)
+        self.first_step, self.last_step = first_step, last_step
+        self.started: float | None = None
+
+    def start(self) -> None:
+        self.bar.start()
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    def step(self, step: int, metrics: Metrics) -> None:
+        self.started = self.started or time.monotonic() - (metrics["step_seconds"] or 0)
+        pace = (time.monotonic() - self.started) / (step - self.first_step + 1)
+        status = (
+            f"reward {metrics['reward_mean']:.3f}  length {metrics['response_length_mean']:.0f}  "
+            f"{metrics['step_seconds']:.1f} s/step  {timedelta(seconds=round(pace * (self.last_step - step)))} left"
+        )
+        self.bar.update(self.task, completed=step, description=status)
+        if self.bar.disable:
+            self.say(f"step {step}/{self.last_step}  {status}")
+        if metrics["updates_skipped"]:
+            self.say(f"step {step}: the gradient was not finite, so the update was skipped")
+
+    def close(self) -> None:
+        if not self.bar.disable:
+            self.bar.stop()

@@ -1,0 +1,71 @@
+"""Hands each result to the run directory, MLflow and the terminal. Only the leader has one."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
+
+from mrl.config.schema import Config
+from mrl.train.preflight import Job
+from mrl.train.progress import Display
+from mrl.train.tracking import Tracker
+from mrl.types import Metrics, Sample
+
+SAMPLE_FIELDS = (
+    "group",
+    "prompt_ids",
+    "response_ids",
+    "response",
+    "rollout_logprobs",
+    "finish_reason",
+    "reward",
+    "reward_parts",
+    "advantage",
+)
+
+
+class Reporter:
+    def __init__(self, config: Config, job: Job) -> None:
+        self.config, self.job, self.run_dir = config, job, job.run_dir
+        self.display = Display(self.run_dir.start.step + 1, job.stream.last_step)
+        self.evaluations: dict[str, list[Metrics]] = {name: [] for name in job.evals}
+        self.run_dir.open()
+        self.tracker = Tracker(config, job.stream.last_step, self.run_dir.state.get("tracking_run"), self.display.say)
+
+    def __enter__(self) -> Self:
+        self.display.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self.display.close()
+        self.tracker.close("FINISHED" if kind is None else "FAILED" if isinstance(error, Exception) else "KILLED")
+
+    def introduce(self, machine: str) -> None:
+        self.display.say(f"Training {self.config.model.path} on {machine}; writing to {self.run_dir.path}")
+        for name, task in {"train": self.job.train, **{f"eval {n}": t for n, t in self.job.evals.items()}}.items():
+            dropped = f"; dropped {task.dropped} that are too long" if task.dropped else ""
+            self.display.say(f"{name}: {len(task.prompts)} prompts{dropped}")
+        if self.run_dir.checkpoint:
+            self.display.say(f"Resuming after step {self.run_dir.start.step}")
+
+    def step(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
+        metrics = metrics | {"prompts_dropped": self.job.train.dropped}
+        kept = samples[: self.config.run.samples_per_step]
+        self.run_dir.append("samples.jsonl", ({"step": step} | {k: getattr(s, k) for k in SAMPLE_FIELDS} for s in kept))
+        self.run_dir.append("metrics.jsonl", [{"step": step, **metrics}])
+        self.tracker.log_metrics(step, metrics)
+        self.tracker.log_samples(step, kept)
+        self.display.step(step, metrics)
+
+    def evaluation(self, step: int, name: str, metrics: Metrics) -> None:
+        metrics = metrics | {"prompts_dropped": self.job.evals[name].dropped}
+        self.evaluations[name].append(metrics)
+        self.run_dir.append("eval.jsonl", [{"step": step, "set": name, **metrics}])
+        self.tracker.log_metrics(step, {f"eval/{name}/{key}": value for key, value in metrics.items()})
+        passes = "".join(f"  {k.replace('_at_', '@')} {v:.3f}" for k, v in metrics.items() if k.startswith("pass_at_"))
+        self.display.say(f"eval {name} at step {step}: reward {metrics['reward_mean']:.3f}{passes}")
+
+    def conclude(self) -> None:
+        for name, results in self.evaluations.items() if self.run_dir.checkpoint is None else ():
+            change = f"{results[0]['pass_at_1']:.3f} before, {results[-1]['pass_at_1']:.3f} after"
+            self.display.say(f"Held-out accuracy (pass@1) on {name}: {change}")
+        self.display.say(f"The trained model is in {self.run_dir.path / 'hf'}")

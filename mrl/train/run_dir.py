@@ -1,0 +1,157 @@
+"""The run directory: its files, and the rules that keep an earlier run safe."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import math
+import shutil
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mrl.config.load import dump_config, flatten
+from mrl.config.schema import Config
+from mrl.data.stream import Cursor, PromptStream
+from mrl.errors import UserError
+
+FORMAT_VERSION = 1
+LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
+OUTPUTS = (*LOGS, "config.yaml", "checkpoints", "hf", "mlflow.db")
+LOCK, STATE = ".mrl.lock", "mrl.json"
+# These do not change what is learned, so a resumed run may change them.
+FREE_KEYS = (
+    "parallel.",
+    "reference.parallel",
+    "model.micro_batch_tokens",
+    "model.recompute",
+    "data.eval",
+    "rollout.embedded.",
+    "run.dir",
+    "run.steps",
+    "run.epochs",
+    "run.eval_every",
+    "run.save_every",
+    "run.keep_checkpoints",
+    "run.samples_per_step",
+    "tracking.",
+)
+
+
+class RunDir:
+    """Used by the leader alone. Nothing is written until `open`."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.path = config, Path(config.run.dir)
+        if self.path.is_file():
+            raise UserError(f"run.dir {self.path} is a file; choose a directory")
+        if (self.path / LOCK).exists():
+            self._lock()
+        self.checkpoint = next(reversed(self._checkpoints()), None)
+        self.state: dict[str, Any] = json.loads((self.checkpoint / STATE).read_text()) if self.checkpoint else {}
+        self.start = Cursor(**self.state.get("cursor", {}))
+        if self.checkpoint:
+            self._check_same_run()
+        elif self._holds_results():
+            raise self._occupied("an earlier run or other files, and no checkpoint to resume from")
+
+    def _checkpoints(self) -> list[Path]:
+        return sorted(state.parent for state in self.path.glob(f"checkpoints/step-*[0-9]/{STATE}"))
+
+    def _holds_results(self) -> bool:
+        """A run that failed before its first step left nothing to lose."""
+        if not (self.path / LOCK).exists():
+            return any((self.path / name).exists() for name in OUTPUTS)
+        return self._size("metrics.jsonl") > 0 or (self.path / "hf").exists()
+
+    def _occupied(self, what: str, alternative: str = "") -> UserError:
+        return UserError(f"run.dir {self.path} already holds {what}; {alternative}choose another with run.dir=NEW_DIR")
+
+    def _check_same_run(self) -> None:
+        if self.state["format_version"] > FORMAT_VERSION:
+            raise self._occupied("a checkpoint from a newer mrl", "upgrade mrl, or ")
+        saved = flatten(Config.model_validate(self.state["config"]).model_dump(mode="json"))
+        current = flatten(self.config.model_dump(mode="json"))
+        changed = [
+            key for key in saved | current if saved.get(key) != current.get(key) and not key.startswith(FREE_KEYS)
+        ]
+        if changed:
+            differences = ", ".join(f"{key} was {saved.get(key)!r}" for key in changed)
+            raise self._occupied(f"a run with other settings ({differences})", "restore them to resume it, or ")
+
+    def check_resume(self, stream: PromptStream) -> None:
+        digest = hashlib.sha256()
+        for prompt in stream.prompts:
+            digest.update(repr(prompt.ids).encode())
+        self.fingerprint = digest.hexdigest()
+        if self.state.get("prompts_sha256", self.fingerprint) != self.fingerprint:
+            raise self._occupied("a run on other prompts", "restore its data to resume it, or ")
+        if stream.last_step <= self.start.step:
+            what = f"a finished run of {self.start.step} steps"
+            raise self._occupied(what, "raise run.steps or run.epochs to continue it, or ")
+
+    def _lock(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock = (self.path / LOCK).open("a")
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._occupied("a run that is still going") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK):  # some cluster file systems have no locks
+                raise UserError(f"cannot write to run.dir {self.path}: {error.strerror}; choose another") from None
+
+    def open(self) -> None:
+        if not hasattr(self, "lock"):
+            self._lock()
+        (self.path / "config.yaml").write_text(dump_config(self.config), encoding="utf-8")
+        for name in LOGS:
+            self._rewind(name, self.state.get("log_bytes", {}).get(name, 0))
+
+    def _rewind(self, name: str, size: int) -> None:
+        """Steps after the checkpoint will run again, so their lines move to a file of their own."""
+        if self._size(name) > size:
+            with (self.path / name).open("r+b") as log, (self.path / f"abandoned-{name}").open("ab") as abandoned:
+                log.seek(size)
+                shutil.copyfileobj(log, abandoned)
+                log.truncate(size)
+
+    def _size(self, name: str) -> int:
+        return (self.path / name).stat().st_size if (self.path / name).exists() else 0
+
+    def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        with (self.path / name).open("a") as file:
+            for record in records:
+                finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+                file.write(json.dumps(finite) + "\n")
+
+    def begin(self, name: str) -> Path:
+        """An empty folder to fill, which `commit` then gives its name."""
+        partial = self.path / f"{name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        return partial
+
+    def commit(self, partial: Path) -> None:
+        final, replaced = partial.with_suffix(""), partial.with_suffix(".replaced")
+        shutil.rmtree(replaced, ignore_errors=True)
+        if final.exists():
+            final.rename(replaced)
+        partial.rename(final)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    def commit_checkpoint(self, partial: Path, cursor: Cursor, tracking_run: str) -> None:
+        state = {
+            "format_version": FORMAT_VERSION,
+            "cursor": asdict(cursor),
+            "config": self.config.model_dump(mode="json"),
+            "prompts_sha256": self.fingerprint,
+            "log_bytes": {name: self._size(name) for name in LOGS},
+            "tracking_run": tracking_run,
+        }
+        (partial / STATE).write_text(json.dumps(state, indent=2))
+        self.commit(partial)
+        for old in self._checkpoints()[: -self.config.run.keep_checkpoints]:
+            (old / STATE).unlink()  # first, so that a half-deleted checkpoint never counts as whole
+            shutil.rmtree(old)

@@ -1,0 +1,25 @@
+"""Starts a training run on this rank."""
+
+from contextlib import ExitStack
+
+from mrl.config.schema import Config
+from mrl.train.launcher import check_ranks, is_leader
+from mrl.train.preflight import prepare
+from mrl.train.reporter import Reporter
+
+
+def run_training(config: Config) -> None:
+    check_ranks(config)
+    with ExitStack() as cleanup:
+        reporter = cleanup.enter_context(Reporter(config, prepare(config, cleanup))) if is_leader() else None
+
+        # Late, so that a mistake in the input is reported without waiting for Megatron to import.
+        from mrl.parallel.world import join_world
+        from mrl.train.loop import train
+        from mrl.train.session import Session
+
+        world = join_world()
+        train(Session(config, world, reporter))
+        if reporter:
+            reporter.conclude()
+        world.leave()
