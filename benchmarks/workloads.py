@@ -77,6 +77,6 @@ class Workload:
 
 WORKLOADS = {
     "short": Workload(sums, prompts=8, new_tokens=24, reward=last_number),
-    "long-prompt": Workload(few_shot, prompts=4, new_tokens=64, reward=last_number),
+    "long-prompt": Workload(few_shot, prompts=4, new_tokens=64, reward=never_constant),
     "long-response": Workload(explanations, prompts=4, new_tokens=192, reward=never_constant, kl_coef=0.04),
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Up to here a CPU BLAS spends longer repacking the weight than multiplying by it.
-FEW_ROWS = 192
+FEW_ROWS = 96
 
 
 @cache
@@ -20,23 +20,29 @@ def wide_dtype(tensor: Tensor) -> torch.dtype:
 
 def operand(tensor: Tensor) -> Tensor:
     """Widens a half-precision tensor on a CPU that would emulate its products, up to 100 times slower."""
-    native = tensor.is_cuda or (tensor.dtype == torch.bfloat16 and cpu_has_bf16())
+    native = tensor.dtype == torch.float32 or tensor.is_cuda or (tensor.dtype == torch.bfloat16 and cpu_has_bf16())
     return tensor if native else tensor.to(wide_dtype(tensor))
 
 
-def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs[N,H] @ weight[V,H].T, in their own dtype."""
+def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+    inputs, weight = operand(inputs), operand(weight)
     if inputs.is_cpu and inputs.dtype == torch.float32 and len(inputs) <= FEW_ROWS:
-        return torch.mm(weight, inputs.T).T.contiguous()
+        return torch.mm(weight, inputs.T).T
     return torch.mm(inputs, weight.T)
 
 
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """inputs[N,H] @ weight[V,H].T, in their own dtype and not always contiguous."""
+    product = _product(inputs, weight)
+    return product if product.dtype == inputs.dtype else product.to(inputs.dtype)
+
+
 def wide_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """The same product, in at least float32."""
+    """The same product, contiguous and in at least float32."""
     dtype = wide_dtype(inputs)
     if inputs.is_cuda and inputs.dtype != dtype:
         return torch.mm(inputs, weight.T, out_dtype=dtype)
-    return linear(inputs, weight).to(dtype)
+    return _product(inputs, weight).to(dtype).contiguous()
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

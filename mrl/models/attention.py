@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from mrl_kernels.matmul import operand
+
+SHORT_RESPONSE = 512
 
 # (layer of this stage, queries[T,heads,D], keys[T,kv_heads,D], values[T,kv_heads,D]) -> [T,heads,D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -54,7 +57,7 @@ class SharedPromptAttention:
     @cached_property
     def varlen(self) -> Varlen:
         bounds = np.cumsum([0, *self.lengths])
-        own = [np.arange(start, end) for start, end in zip(bounds, bounds[1:], strict=False)]
+        own = [np.arange(start, end) for start, end in pairwise(bounds)]
         seen = [own[i] if s.prompt is None else np.r_[own[s.prompt], own[i]] for i, s in enumerate(self.segments)]
         key_lengths = [len(keys) for keys in seen]
         return Varlen(
@@ -80,7 +83,8 @@ class SharedPromptAttention:
     def _after_prompt(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         length, seen = queries.shape[2], keys.shape[2]
         prompt = seen - length
-        if length > prompt:  # idle queries for the prompt then cost less than a mask, which skips nothing
+        # A mask skips no blocks, so for a long response idle queries in the prompt's place cost less.
+        if length > max(prompt, SHORT_RESPONSE):
             return _sdpa(F.pad(queries, (0, 0, prompt, 0)), keys, values, is_causal=True)[:, :, prompt:]
         if (length, seen) not in self.masks:
             self.masks[length, seen] = queries.new_full((length, seen), -torch.inf).triu_(prompt + 1)

@@ -58,3 +58,25 @@ class RMSNorm(torch.nn.RMSNorm):
             hidden_size, eps, device=None if config.use_cpu_initialization else "cuda", dtype=config.params_dtype
         )
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden) if hidden.is_cuda else _CpuRMSNorm.apply(hidden, self.weight, self.eps)
+
+
+class _CpuRMSNorm(torch.autograd.Function):
+    """PyTorch has no fused CPU kernel; its chain of operators keeps twice the activations."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        wide = hidden.float()
+        scale = torch.linalg.vecdot(wide, wide).div_(len(weight)).add_(epsilon).rsqrt_()[..., None]
+        ctx.save_for_backward(hidden, weight, scale)
+        return (wide * scale).to(hidden.dtype).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        normed = hidden * scale
+        product = (d_output * normed).flatten(0, -2)
+        along = (product @ weight.float()).view_as(scale) / len(weight)
+        return normed.mul_(-along).addcmul_(d_output, weight).mul_(scale), product.sum(0), None

@@ -15,6 +15,7 @@ from mrl.config.schema import Model, Parallel
 from mrl.models.architecture import Architecture
 from mrl.models.attention import Attend
 from mrl.models.batching import plan_micro_batches
+from mrl.models.decoding import DecodingStage
 from mrl.models.gpt import build_gpt
 from mrl.models.layers import AttentionInputs, Rotary
 from mrl.models.packing import Pack, pack
@@ -24,10 +25,10 @@ from mrl.parallel.groups import new_groups
 from mrl.parallel.world import World
 from mrl.types import Sample
 from mrl_kernels import linear_logprobs
-from mrl_kernels.matmul import operand, wide_linear
+from mrl_kernels.matmul import wide_linear
 
 # A CPU is as fast on small micro-batches, and they hold fewer activations.
-DEFAULT_MICRO_BATCH_TOKENS = {"cuda": 8192, "cpu": 1152}
+DEFAULT_MICRO_BATCH_TOKENS = {"cuda": 8192, "cpu": 896}
 FP8_ROWS = 16
 
 # On the last stage: (the micro-batch's samples as indices, its pack, hidden[N,H] at the pack's predictors).
@@ -49,6 +50,7 @@ class ShardedModel:
         table = weight_map(arch)
         keyed = {map_key(name, self.first_layer): parameter for name, parameter in self.gpt.named_parameters()}
         self.entries = {key: (table[key], parameter) for key, parameter in keyed.items()}
+        self.decoding = DecodingStage(arch, keyed, self.groups.tp)
         self._load(SafetensorFiles(arch))
 
     @torch.no_grad()
@@ -57,10 +59,6 @@ class ShardedModel:
             parameter.zero_()  # the vocabulary's padding
             for piece in entry.pieces(self.arch, self.groups.tp.rank(), self.groups.tp.size()):
                 piece.of_shard(parameter).copy_(files.read(piece))
-
-    @property
-    def is_last_stage(self) -> bool:
-        return self.gpt.post_process
 
     @property
     def head_weight(self) -> Any:
@@ -91,24 +89,34 @@ class ShardedModel:
         return hidden_states.squeeze(1)
 
     @torch.no_grad()
-    def infer(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
-        """One batch through the stages of this replica; hidden[T,H] on the last. T is a multiple of `pad_multiple`."""
-        pp = self.groups.pp
-        if pp.rank() > 0:
-            rows = len(tokens) // (self.groups.tp.size() if self.gpt.config.sequence_parallel else 1)
-            received = tokens.new_empty(rows, 1, self.arch.hidden, dtype=self.dtype)
-            dist.recv(received, group=pp, group_src=pp.rank() - 1)
-            self.gpt.set_input_tensor(received)
-        output = self._stage(tokens, positions, attend)
-        if self.is_last_stage:
-            return output
-        dist.send(output.contiguous(), group=pp, group_dst=pp.rank() + 1)
+    def prefill(self, packed: Pack, attend: Attend) -> Tensor | None:
+        """A pack through the stages of this replica. The last stage returns hidden[T,H]."""
+        if not self.gpt.pre_process:
+            shards = self.groups.tp.size() if self.gpt.config.sequence_parallel else 1
+            self.gpt.set_input_tensor(self._from_previous_stage(len(packed.tokens) // shards, 1))
+        return self._to_next_stage(self._stage(packed.tokens, packed.positions, attend))
+
+    @torch.inference_mode()
+    def decode(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+        """The same for one new token in each row."""
+        hidden = self.decoding.embed(tokens) if self.gpt.pre_process else self._from_previous_stage(len(tokens))
+        return self._to_next_stage(self.decoding(hidden, Rotary(self.frequencies, positions, self.dtype), attend))
+
+    def _from_previous_stage(self, *shape: int) -> Tensor:
+        hidden = torch.empty(*shape, self.arch.hidden, dtype=self.dtype, device=self.world.device)
+        dist.recv(hidden, group=self.groups.pp, group_src=self.groups.pp.rank() - 1)
+        return hidden
+
+    def _to_next_stage(self, hidden: Tensor) -> Tensor | None:
+        if self.gpt.post_process:
+            return hidden
+        dist.send(hidden.contiguous(), group=self.groups.pp, group_dst=self.groups.pp.rank() + 1)
         return None
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits over the whole vocabulary, for the few rows of a decoding step."""
-        logits = wide_linear(operand(hidden), operand(self.head_weight))
+        logits = wide_linear(hidden, self.head_weight)
         if self.groups.tp.size() > 1:
             shards = [torch.empty_like(logits) for _ in range(self.groups.tp.size())]
             dist.all_gather(shards, logits, group=self.groups.tp)

@@ -1,5 +1,7 @@
 """CPU counterparts of the fused CUDA routines that Megatron calls."""
 
+import ctypes
+import platform
 import warnings
 from functools import cache
 from types import SimpleNamespace
@@ -12,9 +14,11 @@ from torch import Tensor
 
 from mrl_kernels.matmul import add_product, cpu_has_bf16, linear, operand
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
 
 def _linear_forward(inputs: Tensor, weight: Tensor, bias: Tensor | None, output_dtype: None) -> Tensor:
-    outputs = linear(operand(inputs.flatten(0, -2)), operand(weight)).to(inputs.dtype)
+    outputs = linear(inputs.flatten(0, -2), weight).contiguous()
     return (outputs if bias is None else outputs.add_(bias)).unflatten(0, inputs.shape[:-1]).detach()
 
 
@@ -36,7 +40,16 @@ def _swiglu_backward(d_outputs: Tensor, packed: Tensor) -> Tensor:
     return d_packed
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each freed activation back to the kernel, which must then fault and zero it again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+
+
 def speed_up_megatron() -> None:
+    _keep_freed_memory()
     layers._linear_forward = _linear_forward
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
     layers._grad_accum_fusion_available = True

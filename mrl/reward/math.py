@@ -20,7 +20,7 @@ from mrl.types import Sample
 MAX_WORKERS = 16
 GSM8K_MARK = re.compile(r"^.*(?<!#)####[ \t]*(\S[^\n]*)\s*\Z", re.DOTALL)
 DELIMITED_LATEX = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
-GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*(\$?-?\d[\d,./]*)[ \t]*$", re.MULTILINE)
+GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*\$?(-?\d[\d,./]*?)\.?[ \t]*$", re.MULTILINE)
 
 
 def reference_texts(answer: Any) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ def is_correct(response: str, references: tuple[str, ...]) -> bool:
     from math_verify import parse, verify
 
     marked = GSM8K_RESPONSE.findall(response)
-    found = parse(marked[-1] if marked and "\\boxed" not in response else response, parsing_timeout=0)
+    found = parse(f"\\boxed{{{marked[-1]}}}" if marked and "\\boxed" not in response else response, parsing_timeout=0)
     return any(verify(_parse_reference(text), found, timeout_seconds=0) for text in references)
 
 

@@ -104,7 +104,7 @@ class _Decoding:
 
     def _prefill(self, slots: Sequence[int], prompts: Sequence[list[int]], groups: Sequence[list[_Response]]) -> None:
         packed = pack([(prompt, []) for prompt in prompts], self.model.pad_multiple, self.model.world.device)
-        hidden = self.model.infer(packed.tokens, packed.positions, self.cache.prefill(packed, slots))
+        hidden = self.model.prefill(packed, self.cache.prefill(packed, slots))
         self._extend(
             groups, None if hidden is None else hidden[[end - 1 for end in packed.prompt_ends]], self.sampling.fire
         )
@@ -116,12 +116,11 @@ class _Decoding:
     def _decode(self) -> None:
         slots = [response.slot for response in self.running]
         lengths = [len(response.completion.token_ids) for response in self.running]
-        padding = [0] * (-len(slots) % self.model.pad_multiple)
         tokens = [response.completion.token_ids[-1] for response in self.running]
         positions = [self.cache.prompt_lengths[slot] + length - 1 for slot, length in zip(slots, lengths, strict=True)]
-        inputs = torch.tensor([tokens + padding, positions + padding], device=self.model.world.device)
-        hidden = self.model.infer(inputs[0], inputs[1], self.cache.decode(slots, lengths))
-        self._extend([[response] for response in self.running], None if hidden is None else hidden[: len(slots)], None)
+        inputs = torch.tensor([tokens, positions], device=self.model.world.device)
+        hidden = self.model.decode(inputs[0], inputs[1], self.cache.decode(slots, lengths))
+        self._extend([[response] for response in self.running], hidden, None)
 
     def _extend(self, groups: Sequence[list[_Response]], hidden: Tensor | None, fire: Fire | None) -> None:
         """Draws a token for each response of each group, from the group's row of `hidden`."""

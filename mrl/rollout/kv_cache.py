@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mrl.models.attention import Attend
@@ -80,31 +79,34 @@ class KVCache:
             siblings[slot] += 1
         width = max(seats) + 1
         row_slot, row_seat, row_length = map(self._tensor, (slots, seats, lengths))
-        row_index, newest = torch.arange(rows, device=self.device), row_length - 1
         prompt_length = self._tensor(self.prompt_lengths)[row_slot]
-        unseen = torch.cat([_past(prompt_length, prompt_tokens), _past(row_length, own_tokens)], 1)[:, None, None]
+        unseen = torch.cat([_mask(prompt_length, prompt_tokens), _mask(row_length, own_tokens)], 1)[:, None, None]
+        own, prompts = self.responses[:, :, :rows, :, :own_tokens], self.prompts[:, :, :slot_count, :, :prompt_tokens]
+        # Flat indices, by row and then by head: of the row's place among its prompt's, and of its newest token.
+        stacked = self.responses.flatten(2, 4)
+        kv_heads, capacity = self.responses.shape[3:5]
+        head, row = torch.arange(kv_heads, device=self.device), torch.arange(rows, device=self.device)[:, None]
+        seat_index = ((row_slot[:, None] * kv_heads + head) * width + row_seat[:, None]).flatten()
+        newest_index = ((row * kv_heads + head) * capacity + row_length[:, None] - 1).flatten()
 
         def times_prompt(by_row: Tensor, by_slot: Tensor) -> Tensor:
-            _, kv_heads, share, inner = by_row.shape
-            grouped = by_row.new_zeros(slot_count, kv_heads, width, share, inner)
-            grouped[row_slot, :, row_seat] = by_row
-            return (grouped.flatten(2, 3) @ by_slot).unflatten(2, (width, share))[row_slot, :, row_seat]
+            share, inner = by_row.shape[2:]
+            grouped = by_row.new_zeros(slot_count * kv_heads * width, share, inner)
+            grouped.index_copy_(0, seat_index, by_row.flatten(0, 1))
+            product = grouped.view(slot_count, kv_heads, -1, inner) @ by_slot
+            return product.view(len(grouped), share, -1).index_select(0, seat_index).view(rows, kv_heads, share, -1)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            own = self.responses[layer]
-            own[0][row_index, :, newest], own[1][row_index, :, newest] = keys[:rows], values[:rows]
-            own_keys, own_values = operand(own[:, :rows, :, :own_tokens])
-            prompt_keys, prompt_values = operand(self.prompts[layer, :, :slot_count, :, :prompt_tokens])
-            scaled = operand(queries[:rows]).unflatten(1, (keys.shape[1], -1)) * queries.shape[2] ** -0.5
+            stacked[layer].index_copy_(1, newest_index, torch.stack([keys, values]).flatten(1, 2))
+            own_keys, own_values = operand(own[layer])
+            prompt_keys, prompt_values = operand(prompts[layer])
+            scaled = operand(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[2] ** -0.5
             scores = torch.cat([times_prompt(scaled, prompt_keys.mT), scaled @ own_keys.mT], -1)
-            on_prompt, on_own = (
-                scores.masked_fill_(unseen, -torch.inf).softmax(-1).split([prompt_tokens, own_tokens], -1)
-            )
-            output = times_prompt(on_prompt, prompt_values).add_(on_own @ own_values).flatten(1, 2).to(queries.dtype)
-            return output if rows == len(queries) else F.pad(output, (0, 0, 0, 0, 0, len(queries) - rows))
+            on_prompt, on_own = scores.add_(unseen).softmax(-1).split([prompt_tokens, own_tokens], -1)
+            return times_prompt(on_prompt, prompt_values).add_(on_own @ own_values).flatten(1, 2).to(queries.dtype)
 
         return attend
 
 
-def _past(lengths: Tensor, size: int) -> Tensor:
-    return torch.arange(size, device=lengths.device) >= lengths[:, None]
+def _mask(lengths: Tensor, size: int) -> Tensor:
+    return torch.where(torch.arange(size, device=lengths.device) < lengths[:, None], 0.0, -torch.inf)

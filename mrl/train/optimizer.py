@@ -69,12 +69,17 @@ class Optimizer:
             if self.options.max_grad_norm:
                 clip_grad_by_total_norm_fp32(self.shard.get_parameters(), self.options.max_grad_norm, norm)
             for group in self.megatron.param_groups:
-                group["lr"] = lr
+                # Megatron leaves these to its scheduler; `wd_mult` exempts norms and biases.
+                group.update(lr=lr, weight_decay=self.options.weight_decay * group["wd_mult"])
             self.megatron.step_with_ready_grads()
         return norm
 
     def _sharded_state(self, loading: bool) -> dict[str, Any]:
-        metadata = {"dp_cp_group": self.model.groups.dp_cp, "distrib_optim_sharding_type": "fully_reshardable"}
+        metadata = {
+            "dp_cp_group": self.model.groups.dp_cp,
+            "distrib_optim_sharding_type": "fully_reshardable",
+            "distrib_optim_fully_reshardable_mem_efficient": True,  # gathers on one replica's CPU, not on every GPU
+        }
         state = {"model": self.model.gpt.sharded_state_dict(metadata=metadata)}
         return state | {"optimizer": self.megatron.sharded_state_dict(state, is_loading=loading, metadata=metadata)}
 

@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -94,7 +95,7 @@ class RunDir:
     def _lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.lock = (self.path / LOCK).open("a")
+            self.lock = os.open(self.path / LOCK, os.O_CREAT | os.O_WRONLY, 0o666)  # held until the process ends
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise self._occupied("a run that is still going") from None

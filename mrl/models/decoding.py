@@ -1,0 +1,79 @@
+"""A stage's layers for one decoding step, computed straight from Megatron's parameters.
+
+With one token a row, calling Megatron's modules costs more than their arithmetic, and sequence parallelism only
+doubles the collectives. The tests hold this to Hugging Face's tokens and to the training pass's log-probs.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from mrl.models.architecture import Architecture
+from mrl.models.attention import Attend
+from mrl.models.layers import Rotary
+from mrl_kernels.matmul import linear
+
+
+class DecodingStage:
+    def __init__(self, arch: Architecture, parameters: Mapping[str, Tensor], tp: dist.ProcessGroup) -> None:
+        """`parameters` are keyed as in the weight map."""
+        self.arch, self.parameters, self.tp, self.ranks = arch, parameters, tp, tp.size()
+        layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, parameter in parameters.items():
+            if key.startswith("decoder.layers."):
+                _, _, index, name = key.split(".", 3)
+                layers[index][name] = parameter
+        self.layers = list(layers.values())
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self.parameters["embedding.word_embeddings.weight"]
+        local = tokens - self.tp.rank() * len(table)
+        mine = (local >= 0) & (local < len(table))
+        return self._sum_over_ranks(table[local * mine] * mine[:, None])
+
+    def __call__(self, hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+        for index, layer in enumerate(self.layers):
+            attended = attend(index, *self._heads(layer, hidden, rotary)).flatten(1)
+            hidden = hidden + self._sum_over_ranks(linear(attended, layer["self_attention.linear_proj.weight"]))
+            normed = self._norm(hidden, layer["pre_mlp_layernorm.weight"])
+            gate, up = linear(normed, layer["mlp.linear_fc1.weight"]).chunk(2, -1)
+            hidden = hidden + self._sum_over_ranks(linear(F.silu(gate).mul_(up), layer["mlp.linear_fc2.weight"]))
+        final_norm = self.parameters.get("decoder.final_layernorm.weight")
+        return hidden if final_norm is None else self._norm(hidden, final_norm)
+
+    def _heads(self, layer: dict[str, Tensor], hidden: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+        arch = self.arch
+        fused = linear(self._norm(hidden, layer["input_layernorm.weight"]), layer["self_attention.linear_qkv.weight"])
+        if arch.qkv_bias:
+            fused += layer["self_attention.linear_qkv.bias"]
+        share = arch.heads // arch.kv_heads
+        if self.ranks > arch.kv_heads:
+            heads = self._share_kv_head(fused, share)
+        else:
+            heads = fused.contiguous().view(len(hidden), -1, share + 2, arch.head_dim)
+        if arch.qk_norm:
+            heads[:, :, :-2] = self._norm(heads[:, :, :-2], layer["self_attention.q_layernorm.weight"])
+            heads[:, :, -2] = self._norm(heads[:, :, -2], layer["self_attention.k_layernorm.weight"])
+        rotated = rotary(heads.flatten(1, 2)).view_as(heads)  # one call; the values' share of it goes unused
+        return rotated[:, :, :-2].flatten(1, 2), rotated[:, :, -2], heads[:, :, -1]
+
+    def _share_kv_head(self, fused: Tensor, share: int) -> Tensor:
+        """With fewer key-value heads than ranks, each rank takes some of one head's queries, its key and its value."""
+        shards = [torch.empty_like(fused, memory_format=torch.contiguous_format) for _ in range(self.ranks)]
+        dist.all_gather(shards, fused.contiguous(), group=self.tp)
+        whole = torch.cat(shards, 1).view(len(fused), self.arch.kv_heads, share + 2, self.arch.head_dim)
+        queries = self.arch.heads // self.ranks
+        head, first = divmod(self.tp.rank() * queries, share)
+        return torch.cat([whole[:, head, first : first + queries], whole[:, head, share:]], 1)[:, None]
+
+    def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(hidden, weight.shape, weight, self.arch.norm_epsilon)
+
+    def _sum_over_ranks(self, partial: Tensor) -> Tensor:
+        if self.ranks > 1:
+            dist.all_reduce(partial := partial.contiguous(), group=self.tp)
+        return partial

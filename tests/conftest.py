@@ -1,0 +1,28 @@
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The path of a tiny model of a family. Another seed gives other weights."""
+    from tests.support.tiny import save_model
+
+    return cache(lambda family, seed=0: save_model(tmp_path_factory.mktemp(family), family, seed))
+
+
+@pytest.fixture
+def project(tmp_path, tiny):
+    """The config file of a small training run, beside its data and rewards."""
+    from tests.support.runs import write_project
+
+    return write_project(tmp_path, tiny("llama"))
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public datasets are not in ../shared/data")
+    return folder

@@ -1,0 +1,125 @@
+"""Against float64 definitions. test_triton.py runs this file again in Triton's interpreter."""
+
+import statistics
+
+import pytest
+import torch
+
+from mrl_kernels import group_advantages, linear_logprobs, linear_token_loss, logprobs, matmul
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setitem(logprobs.CHUNK_ELEMENTS, DEVICE, 20_000)
+
+
+def inputs(tokens, vocab, dtype=torch.float32, shift=0.0):
+    generator = torch.Generator().manual_seed(vocab)
+    hidden, weight = torch.randn(tokens, 24, generator=generator), torch.randn(vocab, 24, generator=generator) * 0.4
+    hidden[:, 0], weight[:, 0] = 1, shift
+    targets = torch.randint(vocab, (tokens,), generator=generator)
+    targets[:1] = vocab - 1
+    mix = torch.randn(2, tokens, generator=generator)
+    return hidden.to(DEVICE, dtype), weight.to(DEVICE, dtype), targets.to(DEVICE), mix.to(DEVICE)
+
+
+def definition(hidden, weight, targets, temperature):
+    every = (hidden @ weight.T / temperature).log_softmax(-1)
+    return every[range(len(targets)), targets], -(every.exp() * every).sum(-1)
+
+
+def outputs_and_gradients(function, hidden, weight, targets, mix, temperature):
+    hidden, weight = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
+    logprob, entropy = function(hidden, weight, targets, temperature)
+    (mix[0] * logprob + mix[1] * entropy).sum().backward()
+    return logprob.detach(), entropy.detach(), hidden.grad, weight.grad
+
+
+def assert_close(actual, expected, tolerance):
+    for mine, theirs in zip(actual, expected, strict=True):
+        assert (mine.double() - theirs).norm() <= tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("shift", [0.0, -40.0], ids=["mixed", "all-negative"])
+@pytest.mark.parametrize(
+    ("tokens", "vocab", "temperature"), [(1, 3, 1.0), (7, 131, 0.6), (5, 4096, 1.0), (9, 8209, 1.7)]
+)
+def test_logprobs_entropy_and_gradients(tokens, vocab, temperature, shift):
+    hidden, weight, *rest = inputs(tokens, vocab, shift=shift)
+    expected = outputs_and_gradients(definition, hidden.double(), weight.double(), *rest, temperature)
+    actual = outputs_and_gradients(linear_logprobs, hidden, weight, *rest, temperature)
+    # The shifted column multiplies the rounding of a sum that is 0 by definition.
+    assert_close([*actual[:2], actual[2][:, 1:], actual[3]], [*expected[:2], expected[2][:, 1:], expected[3]], 1e-5)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bf16(monkeypatch, native):
+    monkeypatch.setattr(matmul, "cpu_has_bf16", lambda: native)
+    hidden, weight, *rest = inputs(9, 4099, torch.bfloat16)
+    actual = outputs_and_gradients(linear_logprobs, hidden, weight, *rest, 0.8)
+    assert [x.dtype for x in actual] == [torch.float32] * 2 + [torch.bfloat16] * 2
+    assert_close(actual, outputs_and_gradients(definition, hidden.double(), weight.double(), *rest, 0.8), 2e-2)
+
+
+def test_the_one_pass_loss_adds_the_same_gradients():
+    hidden, weight, targets, mix = inputs(9, 5003)
+    expected = outputs_and_gradients(definition, hidden.double(), weight.double(), targets, mix, 0.7)
+    d_weight, chunks = torch.ones_like(weight), []
+
+    def loss(tokens, logprob, entropy):
+        chunks.append(len(logprob))
+        return (mix[0, tokens] * logprob + mix[1, tokens] * entropy).sum()
+
+    d_hidden = linear_token_loss(hidden, weight, targets, loss, d_weight, 0.7)
+    assert_close([d_hidden, d_weight], [expected[2], expected[3] + 1], 1e-5)
+    assert chunks == [3, 3, 3]
+
+
+def test_padding_rows_take_no_part():
+    hidden, weight, *rest = inputs(6, 131)
+    padded = torch.cat([weight, torch.full((125, 24), 9.0, device=DEVICE)])
+    *actual, d_weight = outputs_and_gradients(
+        lambda *a: linear_logprobs(*a, vocab_size=131), hidden, padded, *rest, 1.0
+    )
+    assert_close(
+        [*actual, d_weight[:131]], outputs_and_gradients(definition, hidden.double(), weight.double(), *rest, 1.0), 1e-5
+    )
+    assert not d_weight[131:].any()
+
+
+def test_no_tokens():
+    logprob, entropy, _, d_weight = outputs_and_gradients(linear_logprobs, *inputs(0, 7), 1.0)
+    assert logprob.shape == entropy.shape == (0,)
+    assert not d_weight.any()
+
+
+def test_bad_arguments_are_named():
+    hidden, weight, targets, _ = (x.cpu() for x in inputs(3, 7))
+    with pytest.raises(ValueError, match="targets must lie"):
+        linear_logprobs(hidden, weight, targets + 1)
+    with pytest.raises(ValueError, match="temperature"):
+        linear_logprobs(hidden, weight, targets, 0.0)
+    with pytest.raises(ValueError, match=r"hidden\[T,H\]"):
+        linear_logprobs(hidden, weight.T, targets)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e4])
+def test_group_advantages_with_ids_in_any_order(offset):
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.tensor([-5] * 2 + [10**12] * 300 + [3] * 8 + [0] * 128)[torch.randperm(438, generator=generator)]
+    rewards = torch.rand(438, generator=generator) + offset
+    groups = {i: rewards[ids == i].tolist() for i in set(ids.tolist())}
+    moments = {i: (statistics.mean(values), statistics.stdev(values)) for i, values in groups.items()}
+    expected = [
+        (r - moments[i][0]) / (moments[i][1] + 1e-6) for r, i in zip(rewards.tolist(), ids.tolist(), strict=True)
+    ]
+    assert group_advantages(rewards.to(DEVICE), ids.to(DEVICE)).tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_constant_and_lone_groups_give_exact_zeros(dtype):
+    rewards = torch.tensor([0.35] * 7 + [0.1] * 3 + [5.0], dtype=dtype, device=DEVICE)
+    assert group_advantages(rewards, torch.tensor([0] * 7 + [1] * 3 + [2], device=DEVICE)).tolist() == [0.0] * 11
+    assert group_advantages(rewards[:0], torch.tensor([], device=DEVICE)).shape == (0,)

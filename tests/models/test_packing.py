@@ -1,0 +1,78 @@
+import random
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+
+from mrl.models.architecture import read_architecture
+from mrl.models.batching import plan_micro_batches
+from mrl.models.packing import pack
+from tests.support.oracle import make_samples
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_holds_each_sample_once_within_the_budget(seed):
+    rng = random.Random(seed)
+    sizes = [rng.randint(1, 9) for _ in range(rng.randint(1, 30))]
+    samples = make_samples([(rng.randint(1, 40), [rng.randint(1, 60) for _ in range(n)], [0] * n) for n in sizes])
+    budget, dp = rng.randint(100, 400), rng.randint(1, 5)
+    plan = plan_micro_batches(samples, budget, dp, pp=rng.randint(1, 3))
+
+    def length(batch):
+        trees = [(samples[p.members[0]].prompt_ids, [samples[i].response_ids for i in p.members]) for p in batch]
+        return len(pack(trees, 1, DEVICE).tokens)
+
+    parts = [part for share in plan for batch in share for part in batch]
+    assert sorted(i for part in parts for i in part.members) == list(range(len(samples)))
+    assert all(len({samples[i].group for i in part.members}) == 1 for part in parts)
+    assert all(0 < length(batch) <= budget for share in plan for batch in share)
+    loads = [sum(map(length, share)) for share in plan]
+    assert max(loads) - min(loads) <= max(part.tokens for part in parts)
+
+
+def test_a_group_is_split_only_for_a_reason():
+    samples = make_samples([(50, [11] * 8, [0] * 8)])
+    shapes = [(130, 1, [[[8]]]), (129, 1, [[[4], [4]]]), (130, 2, [[[4]], [[4]]])]
+    for budget, dp, expected in shapes:
+        plan = plan_micro_batches(samples, budget, dp, pp=1)
+        assert [[[len(part.members) for part in batch] for batch in share] for share in plan] == expected
+
+
+def test_any_layer_count_splits_over_any_number_of_stages(tiny):
+    arch = read_architecture(tiny("llama"))
+    for layers in range(1, 100):
+        for pp in range(1, layers + 1):
+            stages = replace(arch, layers=layers).stage_layers(pp)
+            assert (len(stages), sum(stages)) == (pp, layers) and min(stages) >= 1 and len(set(stages[1:-1])) <= 1
+
+
+def masked_attention(queries, keys, values, visible):
+    keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) / queries.shape[2] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values)
+
+
+def bottom_right_kernel(queries, keys, values, batch):
+    """What flash attention and Transformer Engine document for a causal variable-length batch."""
+    outputs = []
+    for (q0, q1), (k0, k1) in zip(pairwise(batch.query_bounds), pairwise(batch.key_bounds), strict=True):
+        assert q1 - q0 <= batch.max_queries and k1 - k0 <= batch.max_keys
+        visible = torch.ones(q1 - q0, k1 - k0, dtype=torch.bool, device=DEVICE).tril((k1 - k0) - (q1 - q0))
+        outputs.append(masked_attention(queries[q0:q1], keys[k0:k1], values[k0:k1], visible))
+    return torch.cat(outputs)
+
+
+def test_each_attention_route_equals_the_dense_definition(monkeypatch):
+    monkeypatch.setattr("mrl.models.attention.SHORT_RESPONSE", 0)
+    attention = pack([([1] * 3, [[1] * 3, [1], [1] * 7]), ([1] * 2, [[1] * 2])], 16, DEVICE).attention
+    branch = torch.tensor([0] * 3 + [1] * 2 + [2] * 6 + [10] * 2 + [11] + [20] * 2, device=DEVICE)
+    visible = ((branch[:, None] == branch) | (branch[:, None] // 10 * 10 == branch)).tril()
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(16, heads, 64, device=DEVICE) for heads in (4, 2, 2))
+    expected = masked_attention(q, k, v, visible)
+    torch.testing.assert_close(attention(0, q, k, v), expected)
+    torch.testing.assert_close(attention.fused(q, k, v, bottom_right_kernel), expected)
+    torch.testing.assert_close(attention(0, *(x.bfloat16() for x in (q, k, v))).float(), expected, atol=0.03, rtol=0.03)

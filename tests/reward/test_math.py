@@ -1,0 +1,53 @@
+import json
+from contextlib import closing
+
+import pytest
+
+from mrl.config.rewards import MathReward
+from mrl.reward.math import Math
+from mrl.types import Sample
+
+CASES = [
+    ("So she makes 18 dollars.", "9 * 2 = <<9*2=18>>18\n#### 18", 1),
+    ("So she makes 9 dollars.", "9 * 2 = <<9*2=18>>18\n#### 18", 0),
+    ("The total is 1000.", "#### 1,000", 1),
+    ("The answer needs $5$ steps.\n#### 18", "#### 18", 1),
+    ("#### 1. Add them\nWe get 18.", "18", 1),
+    ("It is $\\boxed{0.5}$", "\\frac{1}{2}", 1),
+    ("\\boxed{1 + x}", "$x+1$", 1),
+    ("-3", -3, 1),
+    ("3", -3, 0),
+    ("It is 0", 0, 1),
+    ("0.00001", 1e-5, 1),
+    ("18", 18.0, 1),
+    ("It costs $18.", "$18", 1),
+    ("7", ["3", "7"], 1),
+    ("", "7", 0),
+]
+
+
+@pytest.fixture(scope="module")
+def reward():
+    with closing(Math(MathReward(type="math", timeout_seconds=3))) as reward:
+        yield reward
+
+
+def score(reward, cases):
+    return reward.score([Sample("", response, answer, {}, 0, [], []) for response, answer, *_ in cases])
+
+
+def test_worked_cases(reward):
+    assert [(*case[:2], found) for case, found in zip(CASES, score(reward, CASES), strict=True)] == CASES
+
+
+def test_an_answer_can_neither_hang_the_checker_nor_run_as_code(reward, tmp_path):
+    code = f"\\boxed{{__import__('pathlib').Path('{tmp_path}/ran').touch()}}"
+    assert score(reward, [("\\boxed{9^{9^{9^{9}}}}", "1"), (code, "1"), ("2", "2")]) == [0, 0, 1]
+    assert reward.incidents["timeouts"] == 1
+    assert not (tmp_path / "ran").exists()
+
+
+def test_gsm8k_solutions_match_their_own_answers_only(reward, public_data):
+    answers = [json.loads(line)["answer"] for line in (public_data / "gsm8k/test.jsonl").read_text().splitlines()]
+    assert score(reward, [(answer, answer) for answer in answers]) == [1] * len(answers)
+    assert score(reward, [(answer + "1", answer) for answer in answers]) == [0] * len(answers)

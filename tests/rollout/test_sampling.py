@@ -1,0 +1,24 @@
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from mrl.rollout.sampling import draw
+from mrl.types import Sampling
+
+DRAWS = 200_000
+
+
+@pytest.mark.parametrize(
+    ("vocab", "top_k", "top_p"),
+    [(50, None, 1.0), (50, 7, 1.0), (50, 99, 0.8), (50, 7, 0.6), (5000, None, 0.3), (5000, None, 0.99)],
+)
+def test_the_distribution_is_hugging_faces(vocab, top_k, top_p):
+    logits = torch.randn(2, vocab, generator=torch.Generator().manual_seed(0)) * 1.5
+    expected = logits
+    for warper in TemperatureLogitsWarper(0.8), TopKLogitsWarper(top_k or vocab), TopPLogitsWarper(top_p):
+        expected = warper(None, expected)
+    evenly_spread = (torch.arange(DRAWS, dtype=torch.float64) / DRAWS).expand(2, -1)
+    tokens, _ = draw(logits, evenly_spread, Sampling(1, 0.8, top_k, top_p))
+    for row, probs in zip(tokens, expected.softmax(-1), strict=True):
+        assert (probs[row] > 0).all()
+        assert (row.bincount(minlength=vocab) / DRAWS - probs).abs().max() < 2 / DRAWS

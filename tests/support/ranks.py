@@ -1,0 +1,69 @@
+"""Runs a function on several real ranks, forked from a process that has already imported Megatron."""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import cloudpickle
+
+TIMEOUT_SECONDS = 240
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["tests.support.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _main(rank, size, port, payload, pipe):
+    import torch
+
+    torch.set_num_threads(1)
+    counts = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in counts.items()}, MASTER_ADDR="127.0.0.1")
+    try:
+        pipe.send_bytes(cloudpickle.dumps((None, cloudpickle.loads(payload)())))
+    except BaseException as error:
+        error.add_note(f"on rank {rank}:\n{traceback.format_exc()}")
+        pipe.send_bytes(cloudpickle.dumps((error, None)))
+    pipe.recv()  # leaving early would break the connections of ranks that are still working
+
+
+def spawn(size, function):
+    """Each rank's result of `function()`, in the environment that torchrun would give it."""
+    port, payload = free_port(), cloudpickle.dumps(function)
+    pipes = [context.Pipe() for _ in range(size)]
+    processes = [context.Process(target=_main, args=(i, size, port, payload, pipes[i][1])) for i in range(size)]
+    pending, results = {pipes[rank][0]: rank for rank in range(size)}, {}
+    try:
+        for process, (_, theirs) in zip(processes, pipes, strict=True):
+            process.start()
+            theirs.close()
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while pending:
+            ready = wait(list(pending), deadline - time.monotonic())
+            assert ready, f"ranks {list(pending.values())} hang"
+            error, results[pending.pop(ready[0])] = cloudpickle.loads(ready[0].recv_bytes())
+            if error:
+                raise error
+    finally:
+        for process in filter(lambda process: process.pid, processes):
+            process.kill()
+            process.join()
+    return [results[rank] for rank in range(size)]
+
+
+def on_ranks(size, function):
+    """Each rank's result of `function(world)`."""
+
+    def joined():
+        from mrl.parallel.world import join_world
+
+        return function(join_world())
+
+    return spawn(size, joined)

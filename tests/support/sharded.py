@@ -1,0 +1,37 @@
+"""Builds mrl's own objects inside a rank, and reads their tensors back under Hugging Face names."""
+
+import torch.distributed as dist
+
+from mrl.config.schema import Config, Model, Parallel
+from mrl.models.architecture import read_architecture
+from mrl.models.export import gather_entry
+from mrl.models.sharded import ShardedModel
+from mrl.train.learner import Learner
+
+
+def sharded_model(world, path, precision="fp32", model=None, **layout):
+    options = Model(path=path, precision=precision, **model or {})
+    return ShardedModel(read_architecture(path), options, Parallel(**layout), world)
+
+
+def make_learner(policy, reference=None, temperature=1.0, **sections):
+    required = {"model": {"path": "-"}, "data": {"train": "-"}, "rewards": [{"type": "math"}], "run": {"dir": "-"}}
+    return Learner(Config.model_validate(required | sections), policy, reference, temperature)
+
+
+def whole_tensors(model, select=lambda parameter: parameter.detach()):
+    """A tied head on a stage of its own is listed as lm_head.weight, so that both copies are checked."""
+    tensors = {}
+    for key, (entry, parameter) in model.entries.items():
+        for name, tensor in gather_entry(model, entry, select(parameter)).items():
+            tensors["lm_head.weight" if key == "output_layer.weight" else name] = tensor.float().cpu()
+    return model.world.merge(tensors)
+
+
+def whole_gradients(learner):
+    """After the reduction each replica holds one slice of the sum; this puts the slices together."""
+    dp = learner.policy.groups.dp
+    for bucket in (bucket for buffer in learner.optimizer.ddp.buffers for bucket in buffer.buckets):
+        slices = list(bucket.grad_data.chunk(dp.size()))
+        dist.all_gather(slices, slices[dp.rank()].clone(), group=dp)
+    return whole_tensors(learner.policy, lambda parameter: parameter.main_grad)

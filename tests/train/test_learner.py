@@ -1,0 +1,79 @@
+import math
+
+import pytest
+
+from mrl.algos.advantages import assign_advantages
+from mrl.errors import UserError
+from mrl.train.stopwatch import Stopwatch
+from tests.support import oracle
+from tests.support.ranks import on_ranks
+from tests.support.sharded import make_learner, sharded_model, whole_gradients, whole_tensors
+
+
+def learn(learner, samples):
+    assign_advantages(samples, learner.policy.world.device)
+    return learner.learn(samples, 1, Stopwatch())
+
+
+def test_each_needed_token_passes_through_the_model_once(tiny):
+    path = tiny("llama")
+
+    def run(world):
+        policy, seen = sharded_model(world, path), []
+        policy.gpt.embedding.register_forward_hook(lambda module, args, output: seen.append(len(output)))
+        samples = oracle.make_samples([(20, [5, 3, 1], [0.0, 1.0, 3.0]), (10, [4, 4], [0.35, 0.35])])
+        return learn(make_learner(policy), samples), seen
+
+    metrics, seen = on_ranks(1, run)[0]
+    assert seen == [20 + 4 + 2]
+    assert metrics["tokens_saved_share"] == pytest.approx(1 - 26 / (3 * 20 + 9 + 2 * 10 + 8))
+    assert metrics["samples_skipped_share"] == pytest.approx(2 / 5)
+
+
+def test_the_last_token_has_a_gradient_when_padding_is_eos(tiny):
+    path = tiny("mistral")
+
+    def run(world):
+        learner = make_learner(sharded_model(world, path, tp=2))
+        samples = oracle.make_samples([(4, [1], [0.0])])
+        samples[0].advantage = 1.0
+        learner.backward(*learner.prepare(samples, Stopwatch()))
+        return whole_gradients(learner)["lm_head.weight"]
+
+    assert on_ranks(2, run)[0].norm(dim=1).argmax() == oracle.EOS
+
+
+def test_a_lost_score_equals_removing_the_sample(tiny):
+    path = tiny("llama")
+
+    def run(world):
+        lost, removed = oracle.make_samples(), oracle.make_samples()
+        lost[2].reward = None
+        del removed[2]
+        return [learn(make_learner(sharded_model(world, path)), samples) for samples in (lost, removed)]
+
+    lost, removed = on_ranks(1, run)[0]
+    assert (lost["loss"], lost["grad_norm"]) == (removed["loss"], removed["grad_norm"])
+
+
+def test_a_non_finite_gradient_on_one_rank_changes_no_weights(tiny):
+    path = tiny("llama")
+
+    def run(world):
+        policy = sharded_model(world, path, pp=2)
+        learner, before = make_learner(policy, optim={"lr": 0.1, "max_grad_norm": None}), whole_tensors(policy)
+        weight = policy.gpt.decoder.layers[0].input_layernorm.weight
+        fault = weight.register_hook(lambda gradient: gradient * (math.nan if world.rank == 1 else 1))
+        metrics = [learn(learner, oracle.make_samples()) for _ in range(2)]
+        with pytest.raises(UserError, match="not finite in 3 updates"):
+            learn(learner, oracle.make_samples())
+        during = whole_tensors(policy)
+        fault.remove()
+        learn(learner, oracle.make_samples())
+        return before, during, whole_tensors(policy), metrics
+
+    before, during, after, metrics = on_ranks(4, run)[0]
+    assert [step["updates_skipped"] for step in metrics] == [1, 1]
+    for name, weight in before.items():
+        assert during[name].equal(weight)
+        assert after[name].isfinite().all() and not after[name].equal(weight)

@@ -1,0 +1,187 @@
+"""No option is accepted and ignored: each one changes what a run does, or is refused."""
+
+import os
+from typing import get_args
+
+import pytest
+from pydantic import BaseModel
+
+from mrl.config.schema import Config
+from mrl.errors import UserError
+from tests.support.ranks import spawn
+from tests.support.runs import write_project
+
+BASE = [
+    "data.eval.test={path: train.jsonl, limit: 2, samples: 2, pass_score: 0.01}",
+    "data.answer_key=answer",
+    "rollout={fire: {}, prompts_per_step: 2}",
+    "algorithm={kl_coef: 0.1, updates_per_rollout: 2}",
+    "optim.lr=0.02",
+    "run={save_every: 1, steps: 2}",
+]
+REFUSED = {
+    "model.precision": "fp8",
+    "parallel.tp": "3",
+    "parallel.pp": "5",
+    "reference.parallel.tp": "3",
+    "reference.parallel.pp": "5",
+    "data.train.path": "absent.jsonl",
+    "data.train.subset": "main",
+    "data.train.split": "test",
+    "data.eval.test.path": "absent.jsonl",
+    "data.eval.test.subset": "main",
+    "data.eval.test.split": "test",
+    "data.eval.test.answer_key": "absent",
+    "data.answer_key": "absent",
+    "rollout.engine": "other",
+    "algorithm.name": "other",
+}
+CHANGES = {
+    "model.path": "OTHER_MODEL",
+    "model.micro_batch_tokens": "20",
+    "model.recompute": "true",
+    "reference.path": "OTHER_MODEL",
+    "data.train.limit": "3",
+    "data.prompt_key": "answer",
+    "data.system_prompt": "Be brief: always.",
+    "data.chat_template": "none",
+    "data.chat_template_args": "{opening: So}",
+    "data.max_prompt_tokens": "6",
+    "data.shuffle": "false",
+    "data.eval.test.limit": "3",
+    "data.eval.test.prompt_key": "answer",
+    "data.eval.test.samples": "3",
+    "data.eval.test.max_new_tokens": "3",
+    "data.eval.test.temperature": "0",
+    "data.eval.test.top_k": "2",
+    "data.eval.test.top_p": "0.2",
+    "data.eval.test.rewards": "[{type: python, function: 'rewards.py:brevity'}]",
+    "data.eval.test.pass_score": "5",
+    "rollout.prompts_per_step": "3",
+    "rollout.group_size": "3",
+    "rollout.max_new_tokens": "5",
+    "rollout.temperature": "0.5",
+    "rollout.top_k": "3",
+    "rollout.top_p": "0.3",
+    "rollout.stop_token_ids": str(list(range(50))),
+    "rollout.stop_strings": str(list("abcdefghijklmnop")),
+    "rollout.fire.temperature": "0.1",
+    "rollout.fire.top_k": "2",
+    "rollout.fire.correction": "truncated",
+    "rollout.embedded.max_rows": "3",
+    "rollout.embedded.cache_gib": "3e-5",
+    "rewards": "[{type: python, function: 'rewards.py:lowercase', weight: 2}]",
+    "algorithm.kl_coef": "0.5",
+    "algorithm.entropy_coef": "0.5",
+    "algorithm.updates_per_rollout": "1",
+    "algorithm.clip_low": "0.01",
+    "algorithm.clip_high": "0.01",
+    "optim.lr": "0.01",
+    "optim.betas": "[0.1, 0.2]",
+    "optim.eps": "0.01",
+    "optim.weight_decay": "1",
+    "optim.max_grad_norm": "null",
+    "optim.warmup_steps": "3",
+    "run.dir": "elsewhere",
+    "run.steps": "1",
+    "run.seed": "1",
+    "run.eval_every": "1",
+    "run.save_every": "2",
+    "run.keep_checkpoints": "1",
+    "run.samples_per_step": "1",
+}
+# These need several ranks, a longer run or a real store.
+ELSEWHERE = {
+    "parallel.sequence_parallel": "test_sequence_parallelism_shards_the_activations",
+    "reference.parallel.sequence_parallel": "test_sequence_parallelism_shards_the_activations",
+    "run.epochs": "test_epochs_train_each_prompt_that_fits_equally_often",
+    "tracking.uri": "test_tracking_goes_where_it_is_told",
+    "tracking.experiment": "test_tracking_goes_where_it_is_told",
+}
+
+
+def option_names(section, prefix=""):
+    def sections(annotation):
+        is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+        return (
+            [annotation] if is_section else [found for argument in get_args(annotation) for found in sections(argument)]
+        )
+
+    for name, field in section.model_fields.items():
+        if name != "rewards" and (inner := sections(field.annotation)):
+            yield from option_names(inner[0], f"{prefix}{name}." + "test." * (name == "eval"))
+        else:
+            yield prefix + name
+
+
+def test_every_option_is_listed():
+    assert set(option_names(Config)) == REFUSED.keys() | CHANGES.keys() | ELSEWHERE.keys()
+
+
+def behaviour(config_file, *overrides):
+    """What a run writes and what its first layer computes. MLflow and checkpoint contents are tested elsewhere."""
+    import json
+    import shutil
+    from unittest import mock
+
+    from megatron.core.transformer.mlp import MLP
+
+    from mrl.config.load import load_config
+    from mrl.train.start import run_training
+
+    shutil.rmtree("run", ignore_errors=True)
+    config = load_config(Config, config_file, [*BASE, *overrides])
+    with (
+        mock.patch("mrl.train.reporter.Tracker", **{"return_value.run_id": ""}),
+        mock.patch("mrl.train.optimizer.Optimizer.save"),
+        mock.patch.object(MLP, "forward", autospec=True, side_effect=MLP.forward) as forward,
+    ):
+        run_training(config)
+    run = config_file.parent / "run"
+    logs = [json.loads(line) for file in sorted(run.glob("*.jsonl")) for line in file.read_text().splitlines()]
+    untimed = [{key: value for key, value in line.items() if "second" not in key} for line in logs]
+    return untimed, sorted(run.glob("checkpoints/*")), [call.args[1].shape for call in forward.call_args_list]
+
+
+def test_each_option_changes_the_run_or_is_refused(tmp_path, tiny):
+    config, other_model = write_project(tmp_path, tiny("llama")), tiny("llama", 1)
+
+    def run():
+        os.chdir(tmp_path)
+        base = behaviour(config)
+        assert behaviour(config) == base
+        for name, value in REFUSED.items():
+            with pytest.raises(UserError):
+                behaviour(config, f"{name}={value}")
+        changes = {name: value.replace("OTHER_MODEL", other_model) for name, value in CHANGES.items()}
+        return [name for name, value in changes.items() if behaviour(config, f"{name}={value}") == base]
+
+    assert spawn(1, run) == [[]]
+
+
+def test_sequence_parallelism_shards_the_activations(tiny):
+    from tests.support.oracle import make_samples
+    from tests.support.ranks import on_ranks
+    from tests.support.sharded import sharded_model
+
+    path = tiny("llama")
+
+    def rows(world, sequence_parallel):
+        model, seen = sharded_model(world, path, tp=2, sequence_parallel=sequence_parallel), []
+        model.gpt.decoder.final_layernorm.register_forward_hook(lambda module, args, output: seen.append(len(output)))
+        model.logprobs(make_samples([(5, [6], [0])]), 1.0)
+        return seen
+
+    assert on_ranks(2, lambda world: [rows(world, True), rows(world, False)])[0] == [[5], [10]]
+
+
+def test_tracking_goes_where_it_is_told(project):
+    from mlflow import MlflowClient
+
+    from tests.support.runs import train
+
+    store = f"sqlite:///{project.parent}/shared.db"
+    run = train(project, f"tracking.uri={store}", "tracking.experiment=mine", before=lambda: os.chdir(project.parent))
+    client = MlflowClient(store)
+    assert len(client.search_runs([client.get_experiment_by_name("mine").experiment_id])) == 1
+    assert not (run / "mlflow.db").exists()
