@@ -9,6 +9,7 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+
 from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS
 
 parser = argparse.ArgumentParser(description=__doc__)

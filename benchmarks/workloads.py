@@ -73,10 +73,11 @@ class Workload:
     new_tokens: int
     reward: Callable[[str, str], float]
     kl_coef: float = 0.0
+    steps: int = 2  # the first warms up
 
 
 WORKLOADS = {
-    "short": Workload(sums, prompts=8, new_tokens=24, reward=last_number),
+    "short": Workload(sums, prompts=8, new_tokens=24, reward=last_number, steps=4),
     "long-prompt": Workload(few_shot, prompts=4, new_tokens=64, reward=never_constant),
     "long-response": Workload(explanations, prompts=4, new_tokens=192, reward=never_constant, kl_coef=0.04),
 }

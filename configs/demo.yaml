@@ -4,13 +4,13 @@ model:
 data:
   train: sums/train.jsonl
   eval:
-    sums: {path: sums/test.jsonl, samples: 4}
+    sums: {path: sums/test.jsonl, samples: 2}
   prompt_key: question
   answer_key: answer
 rollout:
   prompts_per_step: 8
   group_size: 8
-  max_new_tokens: 16
+  max_new_tokens: 24
   fire: {temperature: 30, top_k: 16}
 rewards:
   - {type: math}
@@ -18,5 +18,5 @@ optim:
   lr: 3.0e-5
 run:
   dir: ../runs/demo
-  steps: 25
+  steps: 15
   save_every: null

@@ -20,6 +20,5 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
         (directory / "config.yaml").write_bytes(files(__package__).joinpath("starter.yaml").read_bytes())
     except OSError as error:
         raise UserError(f"cannot write to {directory}: {error.strerror}; choose another directory") from None
-    print(
-        f"Wrote a config and sample data. Train with:\n  mrl train --config {shlex.quote(str(directory / 'config.yaml'))}"
-    )
+    print("Wrote a config and sample data. Train with:")
+    print(" ", shlex.join(["mrl", "train", "--config", str(directory / "config.yaml")]))

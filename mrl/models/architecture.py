@@ -67,8 +67,8 @@ class Architecture:
         if not self.allows_tp(parallel.tp):
             allowed = ", ".join(str(tp) for tp in range(1, self.heads + 1) if self.allows_tp(tp))
             raise UserError(
-                f"{key}.tp={parallel.tp} cannot split the {self.heads} attention heads, {self.kv_heads} key-value heads "
-                f"and MLP width {self.ffn} of {self.path}; use one of {allowed}"
+                f"{key}.tp={parallel.tp} cannot split the {self.heads} attention heads, "
+                f"{self.kv_heads} key-value heads and MLP width {self.ffn} of {self.path}; use one of {allowed}"
             )
         if parallel.pp > self.layers:
             raise UserError(f"{key}.pp={parallel.pp} exceeds the {self.layers} layers of {self.path}; lower it")

@@ -49,7 +49,8 @@ def score_file(config: ScoreConfig, source: str, output: Path) -> str:
         partial.unlink(missing_ok=True)
     rewards = [total for total in scores.totals if total is not None]
     incidents = "".join(f"; {name}: {count}" for name, count in scores.incidents.items() if count)
-    return f"Scored {len(rewards)} of {len(samples)} rows into {output}; mean reward {fmean(rewards or [0]):.4f}{incidents}"
+    mean = f"; mean reward {fmean(rewards):.4f}" if rewards else ""
+    return f"Scored {len(rewards)} of {len(samples)} rows into {output}{mean}{incidents}"
 
 
 class _NoTokens(list[int]):

@@ -1,0 +1,41 @@
+BIN := .venv/bin
+UV := .venv-uv/bin/uv
+INSTALL := $(UV) pip install --quiet --constraint constraints.txt
+RANKS ?= 1
+
+.PHONY: install demo test test-install lint bench constraints
+
+install: .venv/.installed
+
+$(UV):
+	python3 -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+.venv/.installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing .venv
+	$(INSTALL) --python $(BIN)/python --editable '.[dev]'
+	touch $@
+
+# Each demo takes the first free run directory, since an earlier run is never overwritten.
+demo: install
+	@dir=runs/demo; n=1; while [ -e $$dir ]; do n=$$((n + 1)); dir=runs/demo-$$n; done; \
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) launch/train.py --config configs/demo.yaml run.dir=$$dir
+
+test: install
+	$(BIN)/pytest -q -n 2
+
+test-install: install
+	UV=$(abspath $(UV)) tests/install.sh
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(INSTALL) --python $(BIN)/python --editable '.[bench]'
+	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+constraints: | $(UV)
+	$(UV) pip compile --quiet --all-extras --universal --no-header --no-annotate --output-file constraints.txt pyproject.toml

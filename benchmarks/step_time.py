@@ -1,0 +1,102 @@
+"""Seconds per GRPO step and peak memory, for mrl and for TRL, one after the other on the same cores."""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mrl_kernels.matmul import cpu_has_bf16
+from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS
+
+HERE = Path(__file__).parent
+TRL_PRECISIONS = ["bf16", "bf16-autocast"] if torch.cuda.is_available() or cpu_has_bf16() else ["fp32"]
+# (sequences per micro-batch, KV cache): the fastest on the machine of docs/performance.md. --sweep looks again.
+TRL_FASTEST = {"short": (8, "dynamic"), "long-prompt": (2, "static"), "long-response": (4, "static")}
+TRL_SWEEP = list(itertools.product([2, 4, 8, 16], ["dynamic", "static"]))
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    peak_gib: float
+    response_length: float
+
+
+def measure(command: list[object], run: Path) -> Result:
+    """The median of the steps after the first, and the peak resident memory of the trainer's process."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(log.read())
+    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][1:]
+    seconds = statistics.median(step["step_seconds"] for step in steps)
+    return Result(seconds, usage.ru_maxrss / 2**20, statistics.mean(step["response_length_mean"] for step in steps))
+
+
+def run_mrl(name: str, data: Path, steps: int) -> Result:
+    workload, run = WORKLOADS[name], data.with_name("mrl")
+    config = {
+        "model": {"path": MODEL},
+        "data": {"train": str(data), "prompt_key": "question"},
+        "rollout": {
+            "prompts_per_step": workload.prompts,
+            "group_size": GROUP_SIZE,
+            "max_new_tokens": workload.new_tokens,
+        },
+        "rewards": [{"type": "python", "function": f"{HERE / 'workloads.py'}:{workload.reward.__name__}_reward"}],
+        "algorithm": {"kl_coef": workload.kl_coef},
+        "optim": {"lr": LEARNING_RATE},
+        "run": {"dir": str(run), "steps": steps, "save_every": None},
+    }
+    data.with_name("config.yaml").write_text(json.dumps(config))
+    return measure(["-m", "mrl", "train", "--config", data.with_name("config.yaml")], run)
+
+
+def run_trl(name: str, data: Path, steps: int, precision: str, micro_batch: int, generation: str) -> Result:
+    run = Path(tempfile.mkdtemp(dir=data.parent))
+    options = ["--steps", steps, "--precision", precision, "--micro-batch", micro_batch, "--generation", generation]
+    result = measure([HERE / "trl_steps.py", name, "--data", data, "--out", run, *options], run)
+    print(f"TRL on {name} with {precision}, micro-batch {micro_batch}, {generation} cache: {result}", file=sys.stderr)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--sweep", action="store_true", help="try more settings of TRL, and keep the fastest")
+    parser.add_argument("--gsm8k", type=Path, default=HERE.parents[1] / "shared/data/gsm8k", help="holds train.jsonl")
+    args = parser.parse_args()
+    print(
+        "| Workload | mrl s/step | TRL s/step | Speed-up | mrl GiB | TRL GiB | Memory ratio | Reply tokens (mrl, TRL) |"
+    )
+    print("|---|---|---|---|---|---|---|---|", flush=True)
+    for name in args.workloads:
+        if name == "long-prompt" and not (args.gsm8k / "train.jsonl").exists():
+            print(f"| {name} | skipped: pass --gsm8k, a folder with GSM8K's train.jsonl |")
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            data, steps = Path(folder, "rows.jsonl"), WORKLOADS[name].steps
+            data.write_text("".join(json.dumps(row) + "\n" for row in WORKLOADS[name].rows(args.gsm8k)))
+            ours = run_mrl(name, data, steps)
+            settings = itertools.product(TRL_PRECISIONS, TRL_SWEEP if args.sweep else [TRL_FASTEST[name]])
+            trl = min((run_trl(name, data, steps, p, *rest) for p, rest in settings), key=lambda result: result.seconds)
+        print(
+            f"| {name} | {ours.seconds:.1f} | {trl.seconds:.1f} | {trl.seconds / ours.seconds:.2f}x "
+            f"| {ours.peak_gib:.2f} | {trl.peak_gib:.2f} | {ours.peak_gib / trl.peak_gib:.2f} "
+            f"| {ours.response_length:.0f}, {trl.response_length:.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
