@@ -10,7 +10,7 @@ data:
 rollout:
   prompts_per_step: 8
   group_size: 8
-  max_new_tokens: 24
+  max_new_tokens: 16
   fire: {temperature: 30, top_k: 16}
 rewards:
   - {type: math}
@@ -18,5 +18,5 @@ optim:
   lr: 3.0e-5
 run:
   dir: ../runs/demo
-  steps: 15
+  steps: 24
   save_every: null

@@ -17,6 +17,11 @@ from mrl.errors import UserError
 
 def load_config[C: ScoreConfig](schema: type[C], path: Path, overrides: Sequence[str] = ()) -> C:
     values = _read(path, ())
+    given: dict[str, Any] = {}
+    for override in overrides:
+        if override.startswith(("run.", "run=")):
+            _apply(given, override)
+    _drop_replaced_length(values, given)
     for override in overrides:
         _apply(values, override)
     anchor_paths(values, Path.cwd())
@@ -53,7 +58,19 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"{path} must hold sections such as `model:` and `data:`; `mrl init DIR` writes an example")
     parent = values.pop("extends", None)
     anchor_paths(values, path.parent)
-    return values if parent is None else _merge(_read(path.parent / str(parent), (*extended_by, path)), values)
+    if parent is None:
+        return values
+    base = _read(path.parent / str(parent), (*extended_by, path))
+    _drop_replaced_length(base, values)
+    return _merge(base, values)
+
+
+def _drop_replaced_length(base: dict[str, Any], update: dict[str, Any]) -> None:
+    """A later run.steps replaces an earlier run.epochs, and the reverse, or the earlier might end the run first."""
+    old, new = base.get("run"), update.get("run")
+    if isinstance(old, dict) and isinstance(new, dict) and (new.get("steps") or new.get("epochs")):
+        old.pop("steps", None)
+        old.pop("epochs", None)
 
 
 def _parse(text: bytes | str, origin: str) -> Any:

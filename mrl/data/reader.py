@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mrl.config.paths import is_hub_name
-from mrl.config.schema import Source
+from mrl.config.schema import EvalSet, Source
 from mrl.errors import UserError, first_line, suggest
 from mrl.types import Row
 
@@ -139,7 +139,9 @@ def _hub(source: Source) -> Numbered:
 
     datasets.disable_progress_bars()
     try:
-        dataset = datasets.load_dataset(source.path, source.subset, split=source.split or "train")
+        dataset = datasets.load_dataset(
+            source.path, source.subset, split=source.split or ("test" if isinstance(source, EvalSet) else "train")
+        )
     except Exception as error:  # the library and its HTTP client raise many unrelated kinds
         raise UserError(
             f"cannot load the dataset '{source.path}': {first_line(error)} "

@@ -129,5 +129,10 @@ def _te_attention(heads: int, kv_heads: int, head_dim: int) -> torch.nn.Module:
     from transformer_engine.pytorch import DotProductAttention
 
     return DotProductAttention(
-        heads, head_dim, num_gqa_groups=kv_heads, qkv_format="thd", attn_mask_type="padding_causal_bottom_right"
+        heads,
+        head_dim,
+        num_gqa_groups=kv_heads,
+        qkv_format="thd",
+        attn_mask_type="padding_causal_bottom_right",
+        attention_type="cross",  # queries and keys differ in length
     )

@@ -21,7 +21,8 @@ from mrl.parallel.cpu_speed import widen_bf16_products
 def build_gpt(
     arch: Architecture, options: Model, parallel: Parallel, groups: ProcessGroupCollection, device: torch.device
 ) -> GPTModel:
-    use_te = HAVE_TE and device.type == "cuda"
+    # Transformer Engine multiplies float32 in TF32, which is not what fp32 is chosen for.
+    use_te = HAVE_TE and device.type == "cuda" and resolve_precision(options.precision) != "fp32"
     config = _transformer_config(arch, options, parallel, device, use_te)
     if config.bf16 and device.type == "cpu":
         widen_bf16_products()

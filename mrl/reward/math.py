@@ -20,6 +20,7 @@ from mrl.types import Sample
 MAX_WORKERS = 16
 GSM8K_MARK = re.compile(r"^.*(?<!#)####[ \t]*(\S[^\n]*)\s*\Z", re.DOTALL)
 DELIMITED_LATEX = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
+NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*\$?(-?\d[\d,./]*?)\.?[ \t]*$", re.MULTILINE)
 
 
@@ -44,7 +45,22 @@ def is_correct(response: str, references: tuple[str, ...]) -> bool:
 
     marked = GSM8K_RESPONSE.findall(response)
     found = parse(f"\\boxed{{{marked[-1]}}}" if marked and "\\boxed" not in response else response, parsing_timeout=0)
-    return any(verify(_parse_reference(text), found, timeout_seconds=0) for text in references)
+    for reference in map(_parse_reference, references):
+        # math-verify would work out "43 + 30" itself, and a policy soon learns to repeat the question.
+        wants_number = bool(reference) and getattr(reference[0], "is_Number", False)
+        restated = wants_number and bool(found) and _is_left_to_compute(found[0])
+        answer = parse(" ".join(NUMBER.findall(response)[-1:]), parsing_timeout=0) if restated else found
+        if verify(reference, answer, timeout_seconds=0):
+            return True
+    return False
+
+
+def _is_left_to_compute(expression: Any) -> bool:
+    """A sum, or a product of whole numbers. Fractions, powers and percentages are ways to write a number."""
+    if getattr(expression, "is_Mul", False):
+        whole = [factor for factor in expression.args if factor.is_Integer and abs(factor) != 1]
+        return len(whole) > 1 or any(map(_is_left_to_compute, expression.args))
+    return getattr(expression, "is_Add", False)
 
 
 def _start_worker() -> None:

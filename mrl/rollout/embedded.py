@@ -32,6 +32,7 @@ class EmbeddedEngine:
 
     def publish(self, version: int) -> None:
         self.version = version
+        self.model.gpt.set_is_first_microbatch()  # or Transformer Engine would prefill with its cached FP8 weights
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         groups = self.model.groups

@@ -10,7 +10,7 @@ from torch import Tensor
 from mrl.models.attention import Attend
 from mrl.models.packing import Pack
 from mrl.models.sharded import ShardedModel
-from mrl_kernels.matmul import operand
+from mrl_kernels.matmul import wide_bmm
 
 
 @dataclass(frozen=True)
@@ -93,17 +93,19 @@ class KVCache:
             share, inner = by_row.shape[2:]
             grouped = by_row.new_zeros(slot_count * kv_heads * width, share, inner)
             grouped.index_copy_(0, seat_index, by_row.flatten(0, 1))
-            product = grouped.view(slot_count, kv_heads, -1, inner) @ by_slot
+            product = wide_bmm(grouped.view(slot_count, kv_heads, -1, inner), by_slot)
             return product.view(len(grouped), share, -1).index_select(0, seat_index).view(rows, kv_heads, share, -1)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             stacked[layer].index_copy_(1, newest_index, torch.stack([keys, values]).flatten(1, 2))
-            own_keys, own_values = operand(own[layer])
-            prompt_keys, prompt_values = operand(prompts[layer])
-            scaled = operand(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[2] ** -0.5
-            scores = torch.cat([times_prompt(scaled, prompt_keys.mT), scaled @ own_keys.mT], -1)
-            on_prompt, on_own = scores.add_(unseen).softmax(-1).split([prompt_tokens, own_tokens], -1)
-            return times_prompt(on_prompt, prompt_values).add_(on_own @ own_values).flatten(1, 2).to(queries.dtype)
+            (own_keys, own_values), (prompt_keys, prompt_values) = own[layer], prompts[layer]
+            shared = queries.unflatten(1, (kv_heads, -1))
+            # Scores stay in float32, as in the training pass: Qwen2's are too large for bf16 to tell apart.
+            scores = torch.cat([times_prompt(shared, prompt_keys.mT), wide_bmm(shared, own_keys.mT)], -1)
+            weights = torch.add(unseen, scores, alpha=queries.shape[2] ** -0.5).softmax(-1).to(queries.dtype)
+            on_prompt, on_own = weights.split([prompt_tokens, own_tokens], -1)
+            output = times_prompt(on_prompt, prompt_values).add_(wide_bmm(on_own, own_values))
+            return output.flatten(1, 2).to(queries.dtype)
 
         return attend
 

@@ -21,9 +21,9 @@ def train(session: Session) -> None:
 
         is_last = step == steps[-1]
         if is_last:
-            session.export()
+            session.export(step)
         if is_last or (run.eval_every and step % run.eval_every == 0):
             session.evaluate(step)
-        # Last of all, so that a checkpoint of the final step means that nothing is left to do.
+        # After the rest, so that a run resumed from this checkpoint has nothing of this step left to do.
         if run.save_every and (is_last or step % run.save_every == 0):
             session.save(step)

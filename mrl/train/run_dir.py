@@ -88,8 +88,10 @@ class RunDir:
         self.fingerprint = digest.hexdigest()
         if self.state.get("prompts_sha256", self.fingerprint) != self.fingerprint:
             raise self._occupied("a run on other prompts", "restore its data to resume it, or ")
-        if stream.last_step <= self.start.step:
-            what = f"a finished run of {self.start.step} steps"
+        exported = self.path / "hf" / STATE
+        reached = max(self.start.step, json.loads(exported.read_text())["step"] if exported.exists() else 0)
+        if stream.last_step <= reached:
+            what = f"a finished run of {reached} steps"
             raise self._occupied(what, "raise run.steps or run.epochs to continue it, or ")
 
     def _lock(self) -> None:
@@ -128,13 +130,17 @@ class RunDir:
                 file.write(json.dumps(finite) + "\n")
 
     def begin(self, name: str) -> Path:
-        """An empty folder to fill, which `commit` then gives its name."""
+        """An empty folder to fill, which a commit then gives its name."""
         partial = self.path / f"{name}.partial"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         return partial
 
-    def commit(self, partial: Path) -> None:
+    def commit_export(self, partial: Path, step: int) -> None:
+        (partial / STATE).write_text(json.dumps({"step": step}))
+        self._commit(partial)
+
+    def _commit(self, partial: Path) -> None:
         final, replaced = partial.with_suffix(""), partial.with_suffix(".replaced")
         shutil.rmtree(replaced, ignore_errors=True)
         if final.exists():
@@ -152,7 +158,7 @@ class RunDir:
             "tracking_run": tracking_run,
         }
         (partial / STATE).write_text(json.dumps(state, indent=2))
-        self.commit(partial)
+        self._commit(partial)
         for old in self._checkpoints()[: -self.config.run.keep_checkpoints]:
             (old / STATE).unlink()  # first, so that a half-deleted checkpoint never counts as whole
             shutil.rmtree(old)

@@ -105,8 +105,8 @@ class Session:
         if reporter := self.reporter:
             reporter.run_dir.commit_checkpoint(folder, reporter.job.stream.after(step), reporter.tracker.run_id)
 
-    def export(self) -> None:
+    def export(self, step: int) -> None:
         folder = self.world.from_leader(lambda: self._leader.run_dir.begin("hf"))
         export_hf(self.policy, self.tokenizer, folder)
         if self.reporter:
-            self.reporter.run_dir.commit(folder)
+            self.reporter.run_dir.commit_export(folder, step)

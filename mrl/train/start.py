@@ -14,6 +14,9 @@ def run_training(config: Config) -> None:
         reporter = cleanup.enter_context(Reporter(config, prepare(config, cleanup))) if is_leader() else None
 
         # Late, so that a mistake in the input is reported without waiting for Megatron to import.
+        from mrl.parallel.cuda_only import hide_cuda_only_packages
+
+        hide_cuda_only_packages()
         from mrl.parallel.world import join_world
         from mrl.train.loop import train
         from mrl.train.session import Session

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from mrl.config.load import load_config
+from mrl.config.schema import Config
 from tests.support.ranks import free_port
 from tests.support.runs import lines
 
@@ -36,6 +38,10 @@ def test_init_writes_the_demos_data_and_overwrites_nothing(tmp_path):
     assert mrl("init", tmp_path / "new").returncode == 0
     for name in ("train.jsonl", "test.jsonl"):
         assert (tmp_path / "new" / name).read_text() == (ROOT / "configs/sums" / name).read_text()
+    config = load_config(Config, tmp_path / "new/config.yaml")
+    assert {Path(path).parent for path in (config.data.train.path, config.data.eval["sums"].path, config.run.dir)} == {
+        tmp_path / "new"
+    }
     assert "already exists" in mrl("init", tmp_path / "new").stderr
 
 

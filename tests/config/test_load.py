@@ -57,6 +57,13 @@ def test_fire_is_off_until_named_and_then_has_its_defaults(load):
     assert (fire.temperature, fire.top_k, fire.correction) == (30, 16, "none")
 
 
+def test_a_later_length_replaces_an_earlier_one(load):
+    assert [(run.steps, run.epochs) for run in (load("run.epochs=3").run, load("run.epochs=3", "run.steps=9").run)] == [
+        (None, 3),
+        (9, 3),
+    ]
+
+
 def test_a_password_is_not_saved(load):
     assert "hunter2" not in dump_config(load("tracking.uri=postgresql://me:hunter2@localhost/runs"))
 

@@ -125,6 +125,8 @@ def test_an_earlier_run_is_never_overwritten(project):
         assert {path: path.read_bytes() for path in before} == before
 
     refused("finished run of 2 steps")
+    train(project, "run.steps=4")
+    refused("finished run of 4 steps", "run.steps=3")
     refused("optim.lr was 0.001", "run.steps=3", "optim.lr=0.5")
     refused("other files", f"run.dir={project.parent}")
     with (project.parent / "train.jsonl").open("a") as data:
