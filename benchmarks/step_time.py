@@ -76,9 +76,7 @@ def main() -> None:
     parser.add_argument("--sweep", action="store_true", help="try more settings of TRL, and keep the fastest")
     parser.add_argument("--gsm8k", type=Path, default=HERE.parents[1] / "shared/data/gsm8k", help="holds train.jsonl")
     args = parser.parse_args()
-    print(
-        "| Workload | mrl s/step | TRL s/step | Speed-up | mrl GiB | TRL GiB | Memory ratio | Reply tokens (mrl, TRL) |"
-    )
+    print("| Workload | mrl s/step | TRL s/step | Speed-up | mrl GiB | TRL GiB | Memory ratio | Reply tokens |")
     print("|---|---|---|---|---|---|---|---|", flush=True)
     for name in args.workloads:
         if name == "long-prompt" and not (args.gsm8k / "train.jsonl").exists():

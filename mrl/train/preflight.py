@@ -145,7 +145,7 @@ class _TaskBuilder:
             if not prompt.ids or max(prompt.ids) >= self.models[0].vocab:
                 raise UserError(
                     f"{problems.table.where(index)}: the prompt has no tokens, or one outside the model's "
-                    f"vocabulary of {self.models[0].vocab}; check that the tokenizer and chat template belong to the model"
+                    f"vocabulary of {self.models[0].vocab}; check that the tokenizer belongs to the model"
                 )
         kept = [prompt for prompt in prompts if len(prompt.ids) <= limit]
         if not kept:

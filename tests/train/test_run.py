@@ -14,7 +14,8 @@ from tests.support import oracle
 from tests.support.runs import lines, train, write_project
 from tests.support.tiny import load_hf
 
-EVAL = "data.eval={held: {path: train.jsonl, samples: 3, limit: 5, rewards: [{type: python, function: 'rewards.py:row_number'}]}}"
+ROW_NUMBER = "[{type: python, function: 'rewards.py:row_number'}]"
+EVAL = f"data.eval.held={{path: train.jsonl, samples: 3, limit: 5, rewards: {ROW_NUMBER}}}"
 
 
 @pytest.fixture(scope="module")
