@@ -3,7 +3,7 @@ UV := .venv-uv/bin/uv
 INSTALL := $(UV) pip install --quiet --constraint constraints.txt
 RANKS ?= 1
 
-.PHONY: install demo test test-install lint bench constraints
+.PHONY: install demo test sglang-cpu test-stack test-install lint bench constraints
 
 install: .venv/.installed
 
@@ -23,6 +23,18 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n 2
+
+.venv-sglang/.installed: tests/stack/requirements.txt tests/stack/sglang_cpu_shim.py | $(UV)
+	$(UV) venv --quiet --allow-existing .venv-sglang
+	$(UV) pip install --quiet --python .venv-sglang --requirement tests/stack/requirements.txt
+	$(UV) pip install --quiet --python .venv-sglang --no-deps sglang==1.0.1 xgrammar==0.2.9 compressed-tensors==0.18.0
+	cd .venv-sglang/lib/python*/site-packages && cp $(CURDIR)/tests/stack/sglang_cpu_shim.py . && echo 'import sglang_cpu_shim' > sglang_cpu_shim.pth
+	touch $@
+
+sglang-cpu: .venv-sglang/.installed
+
+test-stack: install sglang-cpu
+	$(BIN)/pytest -q -m stack
 
 test-install: install
 	UV=$(abspath $(UV)) tests/install.sh

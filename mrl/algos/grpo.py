@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mrl.config.schema import Algorithm
+from mrl.config.schema import Algorithm, Mismatch
 
-MAX_IMPORTANCE_WEIGHT = 2.0
+MAX_FIRE_WEIGHT = 2.0
 # exp() of a larger log-ratio would swamp the batch, and soon overflow.
 MAX_LOG_RATIO = 20.0
 
@@ -38,8 +38,8 @@ def token_terms(
     clipped = -inputs.advantages * ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
     loss = torch.where(clipped > unclipped, clipped, unclipped)
     mismatch = old - inputs.sampler_logprobs
-    if correct_fire:
-        loss = loss * mismatch.exp().clamp(max=MAX_IMPORTANCE_WEIGHT).where(inputs.is_hot, 1.0)
+    weights, is_outlier = importance_weights(mismatch, algorithm.mismatch)
+    loss = loss * weights.where(~inputs.is_hot, mismatch.exp().clamp(max=MAX_FIRE_WEIGHT) if correct_fire else 1.0)
     kl = torch.zeros_like(loss)
     if inputs.reference_logprobs is not None:
         log_ratio = (inputs.reference_logprobs - logprobs).clamp(max=MAX_LOG_RATIO)
@@ -50,7 +50,21 @@ def token_terms(
         "kl": kl,
         "clipped": clipped > unclipped,
         "mismatch": mismatch.abs().where(~inputs.is_hot, 0.0),
+        "mismatch_outliers": is_outlier & ~inputs.is_hot,
     }
+
+
+def importance_weights(log_ratio: Tensor, options: Mismatch) -> tuple[Tensor, Tensor]:
+    """Each token's weight for trainer / sampler, and whether that ratio lies outside [1 / cap, cap]."""
+    ratio = log_ratio.exp()
+    is_outlier = (ratio > options.cap) | (ratio < 1 / options.cap)
+    match options.correction:
+        case "truncated":
+            return ratio.clamp(max=options.cap), is_outlier
+        case "mask":
+            return ratio.masked_fill(is_outlier, 0), is_outlier
+        case "none":
+            return torch.ones_like(ratio), is_outlier
 
 
 def can_move_gradient(advantage: float | None, algorithm: Algorithm) -> bool:

@@ -30,11 +30,16 @@ def _template(value: str, base: Path) -> str:
     return value if value in ("model", "none") else _local(value, base)
 
 
+def _program(value: str, base: Path) -> str:
+    return _local(value, base) if os.sep in value else value
+
+
 _ANCHORS: dict[str, Callable[[str, Path], str]] = {
     r"(model|reference)\.path": _local_or_hub,
     r"data\.(train|eval|eval\.[^.]+)(\.path)?": _local_or_hub,
     r"data\.chat_template": _template,
     r"(.+\.)?rewards\.\d+\.function": _function,
+    r"rollout\.sglang\.python": _program,
     r"run\.dir": _local,
 }
 

@@ -14,6 +14,7 @@ from pydantic import (
 
 from mrl.config.rewards import Rewards
 from mrl.config.section import Section, Text, Url
+from mrl.config.sglang import SGLang
 
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -98,7 +99,7 @@ class Embedded(Section):
 
 
 class Rollout(Section):
-    engine: Literal["embedded"] = "embedded"
+    engine: Literal["embedded", "sglang"] = "embedded"
     prompts_per_step: PositiveInt = 8
     group_size: PositiveInt = 8
     max_new_tokens: PositiveInt = 256
@@ -108,7 +109,26 @@ class Rollout(Section):
     stop_token_ids: list[NonNegativeInt] = []
     stop_strings: list[Text] = []
     fire: Fire | None = None
+    max_staleness: NonNegativeInt = 0
     embedded: Embedded = Embedded()
+    sglang: SGLang = SGLang()
+
+    @model_validator(mode="after")
+    def refuse_options_without_effect(self) -> Self:
+        unused = "sglang" if self.engine == "embedded" else "embedded"
+        if getattr(self, unused) != type(self).model_fields[unused].default:
+            raise ValueError(f"{unused} has no effect while engine is {self.engine}; set rollout.engine={unused}")
+        if self.max_staleness and (self.engine != "sglang" or self.sglang.is_colocated):
+            raise ValueError(
+                "max_staleness needs engines that generate while the trainer trains; "
+                "set rollout.engine=sglang and rollout.sglang.placement=separate"
+            )
+        return self
+
+
+class Mismatch(Section):
+    correction: Literal["truncated", "mask", "none"] = "truncated"
+    cap: Annotated[float, Field(gt=1)] = 2.0
 
 
 class Algorithm(Section):
@@ -118,6 +138,7 @@ class Algorithm(Section):
     updates_per_rollout: PositiveInt = 1
     clip_low: Share = 0.2
     clip_high: PositiveFloat = 0.2
+    mismatch: Mismatch = Mismatch()
 
 
 class Optim(Section):

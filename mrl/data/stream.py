@@ -1,5 +1,6 @@
 """The order in which prompts are trained."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,10 +12,11 @@ from mrl.types import Prompt
 
 @dataclass(frozen=True)
 class Cursor:
-    """How far a run has come. With the seed, it is all the state that the stream has."""
+    """How far a run has come: every position below `prompts` is trained, except those `overtaken` by later ones."""
 
     step: int = 0
     prompts: int = 0
+    overtaken: Sequence[int] = ()
 
 
 class PromptStream:
@@ -26,19 +28,35 @@ class PromptStream:
         self.seed = run.seed if config.data.shuffle else None
         limits = []
         if run.steps:
-            limits.append(start.prompts + (run.steps - start.step) * self.batch_size)
+            limits.append((run.steps - start.step) * self.batch_size)
         if run.epochs or not run.steps:
-            limits.append((run.epochs or 1) * len(prompts))
-        self.end = min(limits)
-        self.last_step = start.step + -(-(self.end - start.prompts) // self.batch_size)
+            limits.append((run.epochs or 1) * len(prompts) - start.prompts + len(start.overtaken))
+        self.remaining = min(limits)
+        self.last_step = start.step + -(-self.remaining // self.batch_size)
+        self.issued = 0
+        self.frontier, self.overtaken = start.prompts, set(start.overtaken)
 
-    def after(self, step: int) -> Cursor:
-        return Cursor(step, min(self.start.prompts + (step - self.start.step) * self.batch_size, self.end))
+    def _count_through(self, step: int) -> int:
+        return min((step - self.start.step) * self.batch_size, self.remaining)
 
-    def batch(self, step: int) -> list[Prompt]:
-        count = len(self.prompts)
-        positions = range(self.after(step - 1).prompts, self.after(step).prompts)
-        return [self.prompts[_order(count, self.seed, position // count)[position % count]] for position in positions]
+    def batch_length(self, step: int) -> int:
+        return self._count_through(step) - self._count_through(step - 1)
+
+    def issue_through(self, step: int) -> list[tuple[int, Prompt]]:
+        """The positions and prompts not yet issued that the steps up to this one need."""
+        first, self.issued = self.issued, self._count_through(step)
+        again, count = self.start.overtaken, len(self.prompts)
+        positions = [again[i] if i < len(again) else self.start.prompts + i - len(again) for i in range(first, self.issued)]
+        return [(at, self.prompts[_order(count, self.seed, at // count)[at % count]]) for at in positions]
+
+    def mark_trained(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            self.overtaken.update(range(self.frontier, position))
+            self.overtaken.discard(position)
+            self.frontier = max(self.frontier, position + 1)
+
+    def cursor(self, step: int) -> Cursor:
+        return Cursor(step, self.frontier, sorted(self.overtaken))
 
 
 @lru_cache(maxsize=2)

@@ -18,6 +18,7 @@ PATIENCE = timedelta(hours=4)
 class World:
     rank: int
     size: int
+    local_size: int  # ranks on each machine
     device: torch.device
     control: dist.ProcessGroup  # gloo, so that objects and waiting stay off the GPU
 
@@ -69,4 +70,4 @@ def join_world() -> World:
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
             torch.set_num_threads(max(1, cores // local_size))
         dist.init_process_group("gloo", timeout=PATIENCE, **options)
-    return World(dist.get_rank(), size, device, dist.new_group(backend="gloo", timeout=PATIENCE))
+    return World(dist.get_rank(), size, local_size, device, dist.new_group(backend="gloo", timeout=PATIENCE))

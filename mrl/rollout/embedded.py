@@ -4,6 +4,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,16 +17,17 @@ from mrl.errors import UserError
 from mrl.models.batching import balance, fill
 from mrl.models.packing import pack
 from mrl.models.sharded import ShardedModel
+from mrl.rollout.engine import Engine, Pending
 from mrl.rollout.kv_cache import CacheShape, KVCache, bytes_per_token
 from mrl.rollout.sampling import draw, draw_hot
-from mrl.rollout.stopping import finish_reason
+from mrl.rollout.stopping import append_token
 from mrl.types import Completion, Fire, Request, Sampling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class EmbeddedEngine:
+class EmbeddedEngine(Engine):
     def __init__(self, model: ShardedModel, tokenizer: "PreTrainedTokenizerBase", options: Embedded) -> None:
         self.model, self.tokenizer, self.options = model, tokenizer, options
         self.version = 0
@@ -34,15 +36,17 @@ class EmbeddedEngine:
         self.version = version
         self.model.gpt.set_is_first_microbatch()  # or Transformer Engine would prefill with its cached FP8 weights
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Pending]:
         groups = self.model.groups
         costs = [len(request.prompt_ids) + len(request.seeds) * sampling.max_new_tokens for request in requests]
         mine = balance(costs, groups.dp.size())[groups.dp.rank()]
         done = (
             dict(zip(mine, _Decoding(self, [requests[i] for i in mine], sampling).run(), strict=True)) if mine else {}
         )
-        merged = self.model.world.merge(done if groups.mp.rank() == 0 else {})
-        return [merged[index] for index in range(len(requests))]
+        futures: list[Pending] = [Future() for _ in requests]
+        for index, completions in self.model.world.merge(done if groups.mp.rank() == 0 else {}).items():
+            futures[index].set_result(completions)
+        return futures if self.model.world.is_leader else []
 
 
 @dataclass
@@ -138,15 +142,7 @@ class _Decoding:
             dist.broadcast(drawn, group=replica, group_src=replica.size() - 1)
         for group, *columns in zip(groups, *drawn.tolist(), strict=True):
             for response, token, logprob in zip(group, *columns, strict=False):
-                self._append(response.completion, int(token), logprob)
-
-    def _append(self, completion: Completion, token: int, logprob: float) -> None:
-        if math.isnan(logprob):
-            raise UserError("the model's logits are not finite: its weights are damaged, or optim.lr is too high")
-        completion.token_ids.append(token)
-        completion.logprobs.append(logprob)
-        completion.versions.append(self.engine.version)
-        completion.finish_reason = finish_reason(completion.token_ids, self.sampling, self.engine.tokenizer)
+                append_token(response.completion, int(token), logprob, self.engine.version, self.sampling, self.engine.tokenizer)
 
     def _retire(self) -> None:
         """Gives each finished row to a waiting response, or else to the last row, so that rows stay contiguous."""

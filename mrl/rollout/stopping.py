@@ -1,14 +1,27 @@
-"""Decides when a response has ended."""
+"""Adds a token to a response, and decides whether that ends it."""
 
+import math
 from typing import TYPE_CHECKING
 
-from mrl.types import FinishReason, Sampling
+from mrl.errors import UserError
+from mrl.types import Completion, FinishReason, Sampling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def finish_reason(
+def append_token(
+    completion: Completion, token: int, logprob: float, version: int, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase"
+) -> None:
+    if math.isnan(logprob):
+        raise UserError("the model's logits are not finite: its weights are damaged, or optim.lr is too high")
+    completion.token_ids.append(token)
+    completion.logprobs.append(logprob)
+    completion.versions.append(version)
+    completion.finish_reason = _finish_reason(completion.token_ids, sampling, tokenizer)
+
+
+def _finish_reason(
     token_ids: list[int], sampling: Sampling, tokenizer: "PreTrainedTokenizerBase"
 ) -> FinishReason | None:
     """Looks at the newest token. The one that completes a stop string stays in the response."""

@@ -13,7 +13,8 @@ from mrl.types import Metrics, Sample
 
 def evaluate(sampler: Sampler, name: str, task: Task, pass_score: float) -> Metrics:
     """The seeds are the same each time, so that a change in the figures comes from the weights."""
-    samples, metrics = sampler.sample(task, lambda: task.prompts, name, Stopwatch())
+    groups = sampler.start(task, list(enumerate(task.prompts)), name)
+    samples, metrics = sampler.finish(groups, len(groups), Stopwatch())
     return metrics | pass_at_k(samples, task.samples, pass_score)
 
 

@@ -53,6 +53,10 @@ class Learner:
             self._watch_for_divergence(norms[-1])
         return {"lr": lr} | self._metrics(samples, batches, sums, norms)
 
+    def idle_tensors(self) -> list[Tensor]:
+        """What only an update needs."""
+        return [*self.optimizer.state_tensors(), *(self.reference.gpt.parameters() if self.reference else ())]
+
     def prepare(self, samples: Sequence[Sample], watch: Stopwatch) -> list[MiniBatch]:
         """Splits whole groups over the updates, and takes the log-probs that must come before any of them."""
         groups = list(dict.fromkeys(sample.group for sample in samples))
@@ -134,6 +138,7 @@ class Learner:
             "kl": total["kl"] / tokens if tokens and self.reference else None,
             "clipped_share": total["clipped"] / tokens if tokens else None,
             "sampler_mismatch": total["mismatch"] / ordinary_tokens if ordinary_tokens else None,
+            "mismatch_outlier_share": total["mismatch_outliers"] / ordinary_tokens if ordinary_tokens else None,
             "samples_skipped_share": 1 - len(trained) / len(samples),
             "tokens_saved_share": 1 - total["computed"] / unshared_tokens,
         }

@@ -1,4 +1,4 @@
-"""The RL loop."""
+"""The RL loop. Synchronous training is this same loop with a staleness of 0."""
 
 from mrl.algos.advantages import assign_advantages
 from mrl.train.session import Session
@@ -6,15 +6,18 @@ from mrl.train.stopwatch import Stopwatch
 
 
 def train(session: Session) -> None:
-    run, steps = session.config.run, session.steps
+    run, steps, max_staleness = session.config.run, session.steps, session.config.rollout.max_staleness
     if steps.start == 1:
         session.evaluate(0)
     for step in steps:
         watch = Stopwatch()
         with watch("step"):
-            samples, rollout_metrics = session.sample(step, watch)
+            with watch("generate"):
+                session.rollouts.start_through(step + max_staleness)
+            samples, rollout_metrics = session.rollouts.take(step, watch)
             assign_advantages(samples, session.world.device)
-            update_metrics = session.learner.learn(samples, step, watch)
+            with session.trainers_turn():
+                update_metrics = session.learner.learn(samples, step, watch)
             with watch("publish"):
                 session.engine.publish(step)
         session.report(step, samples, rollout_metrics | update_metrics, watch)

@@ -50,6 +50,11 @@ class Optimizer:
                     for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
                         state[moment] = torch.zeros_like(parameter)
 
+    def state_tensors(self) -> list[torch.Tensor]:
+        """Gradients, master weights and Adam's moments."""
+        moments = [value for state in self.shard.optimizer.state.values() for value in state.values()]
+        return [*(buffer.grad_data for buffer in self.ddp.buffers), *self.shard.get_parameters(), *moments]
+
     def zero_grad(self) -> None:
         self.ddp.zero_grad_buffer()
         self.megatron.zero_grad()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from mrl.config.rewards import Rewards
-from mrl.config.schema import Config, EvalSet, Rollout, Source
+from mrl.config.schema import Config, EvalSet, Parallel, Rollout, Source
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import Problems, find_problems
 from mrl.data.reader import read_table
@@ -14,6 +14,7 @@ from mrl.errors import UserError
 from mrl.models.architecture import Architecture, read_architecture
 from mrl.models.hub import end_token_ids, load_tokenizer
 from mrl.reward.combined import CombinedReward, RewardPool, needs_answer
+from mrl.rollout.sglang.requirements import CONTEXT_MARGIN, check_setup
 from mrl.train.launcher import check_gpus
 from mrl.train.run_dir import RunDir
 from mrl.types import Fire, Prompt, Sampling
@@ -48,6 +49,8 @@ class Job:
 def prepare(config: Config, cleanup: ExitStack) -> Job:
     assert config.data.train
     run_dir = RunDir(config)
+    if config.rollout.engine == "sglang":
+        check_setup(config.rollout.sglang)
     pool = cleanup.enter_context(closing(RewardPool()))
     train = _read(config, config.data.train, config.rewards, pool)
     evals = {name: _read(config, s, s.rewards or config.rewards, pool) for name, s in config.data.eval.items()}
@@ -79,6 +82,8 @@ def _read_models(config: Config) -> list[Architecture]:
     """The policy, then the reference if there is one."""
     policy = read_architecture(config.model.path)
     policy.check_layout(config.parallel, "parallel")
+    if config.rollout.engine == "sglang":
+        policy.check_layout(Parallel(tp=config.rollout.sglang.tp), "rollout.sglang")
     if not config.algorithm.kl_coef:
         return [policy]
     reference = read_architecture(config.reference.path) if config.reference.path else policy
@@ -139,6 +144,7 @@ class _TaskBuilder:
 
     def build(self, problems: Problems, reward: CombinedReward, samples: int, sampling: Sampling) -> Task:
         context = min(model.context for model in self.models)
+        context -= CONTEXT_MARGIN if self.config.rollout.engine == "sglang" else 0
         limit = min(context - sampling.max_new_tokens, self.config.data.max_prompt_tokens or context)
         prompts = self.chat.encode(problems)
         for index, prompt in enumerate(prompts):

@@ -16,6 +16,7 @@ SAMPLE_FIELDS = (
     "response_ids",
     "response",
     "rollout_logprobs",
+    "versions",
     "finish_reason",
     "reward",
     "reward_parts",

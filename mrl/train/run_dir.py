@@ -21,14 +21,16 @@ FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
 OUTPUTS = (*LOGS, "config.yaml", "checkpoints", "hf", "mlflow.db")
 LOCK, STATE = ".mrl.lock", "mrl.json"
-# These do not change what is learned, so a resumed run may change them.
+# These change only where and for how long it runs, so a resumed run may change them.
 FREE_KEYS = (
     "parallel.",
     "reference.parallel",
     "model.micro_batch_tokens",
     "model.recompute",
     "data.eval",
+    "rollout.engine",
     "rollout.embedded.",
+    "rollout.sglang.",
     "run.dir",
     "run.steps",
     "run.epochs",

@@ -1,13 +1,16 @@
 """From prompts to scored samples."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING
 
 from mrl.errors import UserError
 from mrl.parallel.world import World
-from mrl.rollout.engine import Engine
+from mrl.rollout.engine import Engine, Pending
 from mrl.train.preflight import Task
 from mrl.train.stopwatch import Stopwatch
 from mrl.types import Completion, Metrics, Prompt, Request, Sample
@@ -23,52 +26,114 @@ def response_seed(*identity: int | str) -> int:
     return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8]) >> 1
 
 
+@dataclass(eq=False)
+class Group:
+    """One prompt on its way to becoming scored samples. Only the leader holds these."""
+
+    task: Task
+    position: int
+    prompt: Prompt
+    generated: Pending
+    samples: list[Sample] = field(default_factory=list)
+    is_taken: bool = False
+
+
 class Sampler:
+    """`start` and `finish` are collective. The leader passes prompts and groups, and the other ranks none."""
+
     def __init__(self, world: World, engine: Engine, tokenizer: "PreTrainedTokenizerBase", seed: int) -> None:
         self.world, self.engine, self.tokenizer, self.seed = world, engine, tokenizer, seed
+        self.unscored: list[Group] = []
+        self.incidents: dict[int, Counter[str]] = defaultdict(Counter)  # by the id of their task
+        self.error: Exception | None = None
+        # One thread, so that a reward is never called from two at once.
+        self.scorer = ThreadPoolExecutor(1) if engine.works_in_background else None
 
-    def sample(
-        self, task: Task, prompts: Callable[[], Sequence[Prompt]], label: int | str, watch: Stopwatch
-    ) -> tuple[list[Sample], Metrics]:
-        """Collective. Only the leader's task holds prompts and rewards, and only the leader calls `prompts`."""
+    def start(self, task: Task, prompts: Sequence[tuple[int, Prompt]], label: str) -> list[Group]:
+        requests = self.world.from_leader(
+            lambda: [
+                Request(prompt.ids, [response_seed(self.seed, label, position, i) for i in range(task.samples)])
+                for position, prompt in prompts
+            ]
+        )
+        futures = self.engine.submit(requests, task.sampling)
+        groups = [Group(task, *numbered, future) for numbered, future in zip(prompts, futures, strict=True)]
+        self.unscored.extend(groups)
+        for future in futures:
+            future.add_done_callback(self._score_soon)
+        return groups
+
+    def finish(self, groups: Sequence[Group], count: int, watch: Stopwatch) -> tuple[list[Sample], Metrics]:
+        """The samples of `count` groups, the first to finish, which it marks as taken."""
         with watch("generate"):
-            batch = self.world.from_leader(prompts)
-            requests = [
-                Request(prompt.ids, [response_seed(self.seed, label, group, i) for i in range(task.samples)])
-                for group, prompt in enumerate(batch)
-            ]
-            samples = [
-                self._as_sample(batch[group], group, completion)
-                for group, completions in enumerate(self.engine.generate(requests, task.sampling))
-                for completion in completions
-            ]
+            self.engine.wait([group.generated for group in groups], count)
         with watch("reward"):
-            scores = self.world.from_leader(lambda: task.reward.score(samples))
-            scores.assign(samples)
-        if scores.totals.count(None) > MAX_UNSCORED_SHARE * len(samples):
-            worst = max(scores.parts, key=lambda name: scores.parts[name].count(None))
-            raise UserError(
-                f"the reward '{worst}' gave no finite number for {scores.parts[worst].count(None)} of {len(samples)} "
-                "samples; make it return one, the lowest for a bad answer"
-            )
-        return samples, _describe(samples) | {f"reward/{name}": count for name, count in scores.incidents.items()}
+            return self.world.from_leader(lambda: self._take([g for g in groups if g.generated.done()][:count]))
 
-    def _as_sample(self, prompt: Prompt, group: int, completion: Completion) -> Sample:
+    def _take(self, groups: list[Group]) -> tuple[list[Sample], Metrics]:
+        if self.scorer:
+            self.scorer.submit(self._score_finished).result()
+        else:
+            self._score_finished()
+        if self.error:
+            raise self.error
+        for number, group in enumerate(groups):
+            group.is_taken = True
+            for sample in group.samples:
+                sample.group = number
+        samples = [sample for group in groups for sample in group.samples]
+        _check_enough_were_scored(samples)
+        incidents = self.incidents.pop(id(groups[0].task), Counter())
+        return samples, _describe(samples) | {f"reward/{name}": count for name, count in incidents.items()}
+
+    def _score_soon(self, _: Pending) -> None:
+        if scorer := self.scorer:
+            scorer.submit(self._score_finished)
+
+    def _score_finished(self) -> None:
+        """Scores together all that have finished by now, so that a reward's calls can overlap."""
+        finished = [group for group in list(self.unscored) if group.generated.done() and not self.error]
+        try:
+            for task_id in {id(group.task) for group in finished}:
+                groups = [group for group in finished if id(group.task) == task_id]
+                for group in groups:
+                    group.samples = [self._as_sample(group, completion) for completion in group.generated.result()]
+                    self.unscored.remove(group)
+                samples = [sample for group in groups for sample in group.samples]
+                scores = groups[0].task.reward.score(samples)
+                scores.assign(samples)
+                self.incidents[task_id].update(scores.incidents)
+        except Exception as error:  # for the main thread to raise
+            self.error = error
+
+    def _as_sample(self, group: Group, completion: Completion) -> Sample:
+        text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return Sample(
-            prompt=prompt.content,
-            response=str(
-                self.tokenizer.decode(
-                    completion.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-                )
-            ),
-            answer=prompt.answer,
-            row=prompt.row,
-            group=group,
-            prompt_ids=prompt.ids,
+            prompt=group.prompt.content,
+            response=str(text),
+            answer=group.prompt.answer,
+            row=group.prompt.row,
+            group=group.position,
+            prompt_ids=group.prompt.ids,
             response_ids=completion.token_ids,
             rollout_logprobs=completion.logprobs,
             versions=completion.versions,
             finish_reason=completion.finish_reason,
+        )
+
+    def close(self) -> None:
+        scorer, self.scorer = self.scorer, None
+        if scorer:
+            scorer.shutdown(cancel_futures=True)
+
+
+def _check_enough_were_scored(samples: Sequence[Sample]) -> None:
+    if sum(sample.reward is None for sample in samples) > MAX_UNSCORED_SHARE * len(samples):
+        failures = Counter(name for sample in samples for name, score in sample.reward_parts.items() if score is None)
+        ((name, count),) = failures.most_common(1)
+        raise UserError(
+            f"the reward '{name}' gave no finite number for {count} of {len(samples)} samples; "
+            "make it return one, the lowest for a bad answer"
         )
 
 

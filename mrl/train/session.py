@@ -1,6 +1,7 @@
 """One rank's models, engine and outputs, and the verbs that the loop applies to them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,14 +9,18 @@ from mrl.config.schema import Config
 from mrl.models.architecture import Architecture
 from mrl.models.export import export_hf
 from mrl.models.hub import load_tokenizer
+from mrl.models.offload import Offload
 from mrl.models.sharded import ShardedModel
 from mrl.parallel.world import World
 from mrl.reward.combined import CombinedReward
 from mrl.rollout.embedded import EmbeddedEngine
+from mrl.rollout.engine import Engine
+from mrl.rollout.sglang.engine import SGLangEngine
 from mrl.train.evaluate import evaluate
 from mrl.train.learner import Learner
 from mrl.train.preflight import Job, Task
 from mrl.train.reporter import Reporter
+from mrl.train.rollouts import Rollouts
 from mrl.train.sampler import Sampler
 from mrl.train.stopwatch import Stopwatch
 from mrl.types import Metrics, Sample
@@ -45,7 +50,7 @@ def _brief(job: Job) -> _Briefing:
 class Session:
     """Every method is collective. The leader passes its reporter, and the other ranks None."""
 
-    def __init__(self, config: Config, world: World, reporter: Reporter | None) -> None:
+    def __init__(self, config: Config, world: World, reporter: Reporter | None, cleanup: ExitStack) -> None:
         self.config, self.world, self.reporter = config, world, reporter
         briefing = world.from_leader(lambda: _brief(self._leader.job))
         self.tasks = reporter.job if reporter else briefing
@@ -59,9 +64,32 @@ class Session:
         )
         if briefing.checkpoint:
             self.learner.optimizer.load(briefing.checkpoint)
-        self.engine = EmbeddedEngine(self.policy, self.tokenizer, config.rollout.embedded)
+        self.offload = Offload(self.learner.idle_tensors, keep=self.policy.gpt.parameters)
+        self.takes_turns = config.rollout.engine == "sglang" and config.rollout.sglang.is_colocated
+        self._make_room()
+        self.engine = cleanup.enter_context(closing(self._new_engine()))
         self.engine.publish(self.steps.start - 1)
-        self.sampler = Sampler(world, self.engine, self.tokenizer, config.run.seed)
+        self.sampler = cleanup.enter_context(closing(Sampler(world, self.engine, self.tokenizer, config.run.seed)))
+        self.rollouts = Rollouts(self.sampler, self.tasks.train, reporter.job.stream if reporter else None)
+
+    def _new_engine(self) -> Engine:
+        rollout = self.config.rollout
+        if rollout.engine == "embedded":
+            return EmbeddedEngine(self.policy, self.tokenizer, rollout.embedded)
+        logs = Path(self.config.run.dir, "engines")
+        return SGLangEngine(self.policy, self.tokenizer, rollout.sglang, logs, lambda text: self._leader.display.say(text))
+
+    def _make_room(self) -> None:
+        if self.takes_turns and self.world.device.type == "cuda":
+            self.offload.move_out()
+
+    @contextmanager
+    def trainers_turn(self) -> Iterator[None]:
+        """Engines that share the trainer's GPUs give up their memory here, and need `publish` afterwards."""
+        self.engine.release_memory()
+        self.offload.bring_back()
+        yield
+        self._make_room()
 
     @property
     def _leader(self) -> Reporter:
@@ -79,18 +107,17 @@ class Session:
         layout = f"TP{groups.tp.size()} x PP{groups.pp.size()} x DP{groups.dp.size()}"
         return f"{self.world.device.type} ({layout}, {'fp8' if self.policy.gpt.config.fp8 else dtype})"
 
-    def sample(self, step: int, watch: Stopwatch) -> tuple[list[Sample], Metrics]:
-        return self.sampler.sample(self.tasks.train, lambda: self._leader.job.stream.batch(step), step, watch)
-
     def report(self, step: int, samples: Sequence[Sample], metrics: Metrics, watch: Stopwatch) -> None:
         if self.reporter:
             generated = sum(len(sample.response_ids) for sample in samples)
             tokens = generated + sum(len(sample.prompt_ids) for sample in samples)
+            # With overlap, `generate` is only the time that the trainer waited.
+            generating = watch.seconds["step_seconds" if self.config.rollout.max_staleness else "generate_seconds"]
             rates = {
                 "tokens_per_second": tokens / watch.seconds["step_seconds"],
-                "generated_tokens_per_second": generated / watch.seconds["generate_seconds"],
+                "generated_tokens_per_second": generated / generating,
             }
-            self.reporter.step(step, {**metrics, **watch.seconds, **rates}, samples)
+            self.reporter.step(step, {**metrics, **self.engine.metrics(), **watch.seconds, **rates}, samples)
 
     def evaluate(self, step: int) -> None:
         for name, task in self.tasks.evals.items():
@@ -100,10 +127,13 @@ class Session:
 
     def save(self, step: int) -> None:
         folder = self.world.from_leader(lambda: self._leader.run_dir.begin(f"checkpoints/step-{step:08d}"))
-        self.learner.optimizer.save(folder)
+        with self.trainers_turn():
+            self.learner.optimizer.save(folder)
         self.world.barrier()
         if reporter := self.reporter:
-            reporter.run_dir.commit_checkpoint(folder, reporter.job.stream.after(step), reporter.tracker.run_id)
+            reporter.run_dir.commit_checkpoint(folder, reporter.job.stream.cursor(step), reporter.tracker.run_id)
+        if self.takes_turns and step != self.steps[-1]:
+            self.engine.publish(step)
 
     def export(self, step: int) -> None:
         folder = self.world.from_leader(lambda: self._leader.run_dir.begin("hf"))

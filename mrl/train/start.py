@@ -1,5 +1,6 @@
 """Starts a training run on this rank."""
 
+import os
 from contextlib import ExitStack
 
 from mrl.config.schema import Config
@@ -10,6 +11,9 @@ from mrl.train.reporter import Reporter
 
 def run_training(config: Config) -> None:
     check_ranks(config)
+    if config.rollout.engine == "sglang":
+        # SGLang turns this off unless it is set, and both ends of a NCCL broadcast must agree.
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
     with ExitStack() as cleanup:
         reporter = cleanup.enter_context(Reporter(config, prepare(config, cleanup))) if is_leader() else None
 
@@ -22,7 +26,7 @@ def run_training(config: Config) -> None:
         from mrl.train.session import Session
 
         world = join_world()
-        train(Session(config, world, reporter))
+        train(Session(config, world, reporter, cleanup))
         if reporter:
             reporter.conclude()
         world.leave()

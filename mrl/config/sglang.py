@@ -1,0 +1,65 @@
+"""The `rollout.sglang` section."""
+
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from mrl.config.section import Section, Text
+
+# Flags that mrl sets, or that would break weight updates, with what to do about each.
+RESERVED_FLAGS = {
+    "use model.path or model.precision": ("--model-path", "--model", "--dtype"),
+    "use rollout.sglang.tp": ("--tp", "--tp-size", "--tensor-parallel-size"),
+    "use rollout.sglang.engines": ("--dp", "--dp-size", "--data-parallel-size", "--pp-size", "--pipeline-parallel-size"),
+    "mrl chooses it": ("--host", "--port", "--api-key", "--admin-api-key", "--base-gpu-id", "--weight-version"),
+}
+
+
+def _as_flags(value: Any) -> Any:
+    """Takes a command line, a list of its words, or {flag: value}."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    if not isinstance(value, dict):
+        return value
+    words = []
+    for name, setting in value.items():
+        switch = str(setting).lower()
+        if setting is not None and switch != "false":
+            words.append("--" + str(name).lstrip("-").replace("_", "-"))
+            if switch != "true":
+                words += setting if isinstance(setting, list) else [setting]
+    return words
+
+
+def _refuse_reserved(words: list[str]) -> list[str]:
+    for flag in (word.partition("=")[0] for word in words):
+        for advice, flags in RESERVED_FLAGS.items():
+            if flag in flags:
+                raise ValueError(f"{flag} cannot be set here; {advice}")
+    return words
+
+
+class SGLang(Section):
+    python: Text | None = None
+    tp: PositiveInt = 1
+    engines: PositiveInt | None = None
+    placement: Literal["colocated", "separate"] | None = None
+    args: Annotated[list[str], BeforeValidator(_as_flags), AfterValidator(_refuse_reserved)] = []
+    ray_address: Text | None = None
+    urls: list[Annotated[str, Field(pattern=r"^https?://[^@\s]+$")]] = []
+    bucket_mib: PositiveFloat = 256
+    timeout_seconds: PositiveFloat = 600
+    max_restarts: NonNegativeInt = 3
+
+    @property
+    def is_colocated(self) -> bool:
+        return self.placement != "separate" and not (self.urls or self.ray_address)
+
+    @model_validator(mode="after")
+    def refuse_contradictions(self) -> Self:
+        if self.placement == "colocated" and not self.is_colocated:
+            raise ValueError("engines on Ray or at urls are separate; remove placement: colocated")
+        if self.urls and (self.python or self.args or self.engines or self.ray_address or self.tp != 1):
+            raise ValueError("urls names servers that already run; remove python, tp, engines, args and ray_address")
+        return self

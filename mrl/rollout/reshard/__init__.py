@@ -1,0 +1,1 @@
+"""Moves a sharded model's weights into SGLang engines of any layout, without a disk."""

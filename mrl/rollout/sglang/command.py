@@ -1,0 +1,43 @@
+"""The flags and environment that servers are launched with."""
+
+import os
+import sys
+
+import torch
+
+from mrl.config.sglang import SGLang
+from mrl.models.hub import model_folder
+from mrl.models.sharded import ShardedModel
+from mrl.rollout.sglang.process import Launch
+
+# Among these, TORCHELASTIC_USE_AGENT_STORE would make a server wait for torchrun's store.
+TRAINER_ONLY = ("TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_SIZE", "CUDA_DEVICE_MAX_CONN", "CUDA_VISIBLE_")
+# Beside a colocated engine stay the policy's weights and two buckets.
+COLOCATED_GPU_FLAGS = "--enable-memory-saver --mem-fraction-static 0.75"
+CPU_FLAGS = (
+    "--device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
+    "--disable-overlap-schedule --skip-server-warmup --max-total-tokens 16384"
+)
+
+
+def plan_launch(model: ShardedModel, options: SGLang, keys: dict[str, str], machines: list[str]) -> Launch:
+    path = model.arch.path
+    flags = ["--model-path", path if len(machines) > 1 else str(model_folder(path)), "--tp-size", str(options.tp)]
+    flags += ["--dtype", str(model.dtype).removeprefix("torch.")]
+    flags += ["--load-format", "dummy"]  # the weights come from the trainer
+    flags += ["--sampling-defaults", "openai"]  # and not the model's own top-k or repetition penalty
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(TRAINER_ONLY)}
+    if len(machines) > 1 and environment.get("GLOO_SOCKET_IFNAME") == "lo":
+        del environment["GLOO_SOCKET_IFNAME"]
+    if model.world.device == torch.device("cpu"):
+        flags += CPU_FLAGS.split()
+        environment = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": _cores_by_rank(options.tp)} | environment
+    elif options.is_colocated:
+        flags += COLOCATED_GPU_FLAGS.split()
+    environment |= keys | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+    return Launch(options.python or sys.executable, flags + options.args, environment, machines)
+
+
+def _cores_by_rank(tp: int) -> str:
+    cores = sorted(os.sched_getaffinity(0))
+    return "|".join(",".join(map(str, cores[rank % len(cores) :: tp])) for rank in range(tp))

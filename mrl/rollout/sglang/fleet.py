@@ -1,0 +1,101 @@
+"""Starts, restarts and stops the servers, wherever they run."""
+
+import os
+import secrets
+import socket
+from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from mrl.config.sglang import SGLang
+from mrl.errors import UserError
+from mrl.models.sharded import ShardedModel
+from mrl.rollout.sglang.command import plan_launch
+from mrl.rollout.sglang.placement import place, visible_gpus
+from mrl.rollout.sglang.process import ServerProcess
+from mrl.rollout.sglang.requirements import ADMIN_KEY, API_KEY
+
+
+class Hosted(Protocol):
+    def start(self) -> str: ...
+    def wait_until_up(self) -> str | None: ...
+    def last_log_lines(self) -> str: ...
+    def stop(self) -> None: ...
+
+
+class Attached:
+    """A server that someone else runs. Restarting it is their job; the pool waits for it to answer."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+
+    def start(self) -> str:
+        return self.url
+
+    def wait_until_up(self) -> None:
+        pass
+
+    def last_log_lines(self) -> str:
+        return f"See the log of the server at {self.url}."
+
+    def stop(self) -> None:
+        pass
+
+
+class Fleet:
+    """Each rank holds the servers that it owns. All methods but `close` are collective."""
+
+    def __init__(self, model: ShardedModel, options: SGLang, logs: Path) -> None:
+        world = self.world = model.world
+        self.keys = world.from_leader(
+            lambda: {key: os.environ.get(key, "") if options.urls else secrets.token_hex(24) for key in (API_KEY, ADMIN_KEY)}
+        )
+        machines = sorted(set(world.gather(socket.gethostname())))
+        gpus = torch.cuda.device_count() if world.device.type == "cuda" else 0
+        self.neighbours: list[list[int]] = []
+        self.mine: dict[int, Hosted] = {}
+        if options.urls:
+            self.count = len(options.urls)
+            self.mine = dict(enumerate(map(Attached, options.urls))) if world.is_leader else {}
+        elif options.ray_address:
+            self.count = options.engines or 1
+            if world.is_leader:
+                from mrl.rollout.sglang.ray_actor import RayServer, join_cluster
+
+                each = options.tp if gpus else 0
+                cluster = join_cluster(options.ray_address, self.count * each)
+                launch = plan_launch(model, options, self.keys, machines + cluster if len(machines + cluster) > 2 else machines)
+                self.mine = {i: RayServer(launch, logs / f"engine-{i}.log", each) for i in range(self.count)}
+        else:
+            sites = place(options, world.size, world.local_size, gpus)
+            launch = plan_launch(model, options, self.keys, machines)
+            self.count, self.neighbours = len(sites), [site.neighbours for site in sites]
+            for i, site in enumerate(sites):
+                if site.owner == world.rank:
+                    self.mine[i] = ServerProcess(launch, logs / f"engine-{i}.log", visible_gpus(site))
+
+    def start(self, engines: Collection[int]) -> dict[int, str]:
+        """Starts these engines afresh, side by side, and returns their URLs."""
+        mine = {index: server for index, server in self.mine.items() if index in engines}
+        self.stop(engines)
+        urls = {index: server.start() for index, server in mine.items()}
+        problems = self.world.merge({index: server.wait_until_up() for index, server in mine.items()})
+        for index, problem in problems.items():
+            if problem:
+                raise self.error(index, problem)
+        return self.world.merge(urls)
+
+    def stop(self, engines: Collection[int]) -> None:
+        for index in self.mine.keys() & set(engines):
+            self.mine[index].stop()
+        self.world.barrier()
+
+    def error(self, index: int, problem: str) -> UserError:
+        log = self.world.merge({index: self.mine[index].last_log_lines()} if index in self.mine else {})[index]
+        return UserError(f"SGLang engine {index} failed: {problem}. {log}")
+
+    def close(self) -> None:
+        for server in self.mine.values():
+            server.stop()

@@ -1,0 +1,84 @@
+"""One group's responses, from one server."""
+
+import math
+import random
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mrl.errors import UserError
+from mrl.rollout.sampling import draw_hot
+from mrl.rollout.sglang.server import Server
+from mrl.rollout.stopping import append_token
+from mrl.types import Completion, Fire, Request, Sampling
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Long responses are asked for in stretches, so that silence means a hang, and a crash loses little.
+STRETCH_TOKENS = 1024
+
+
+class GroupGeneration:
+    def __init__(self, server: Server, request: Request, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.server, self.request, self.sampling, self.tokenizer = server, request, sampling, tokenizer
+        self.completions = [Completion() for _ in request.seeds]
+
+    async def run(self) -> list[Completion]:
+        if self.sampling.fire:
+            await self._start_hot(self.sampling.fire)
+        while unfinished := [(c, s) for c, s in zip(self.completions, self.request.seeds, strict=True) if not c.finish_reason]:
+            replies = await self._ask(
+                {
+                    "input_ids": [self.request.prompt_ids + completion.token_ids for completion, _ in unfinished],
+                    "sampling_params": [self._parameters(completion, seed) for completion, seed in unfinished],
+                }
+            )
+            for (completion, _), reply in zip(unfinished, replies, strict=True):
+                meta = reply["meta_info"]
+                versions = [int(span["version"]) for span in meta["weight_versions"] for _ in range(span["start"], span["end"])]
+                for (logprob, token, _), version in zip(meta["output_token_logprobs"], versions, strict=True):
+                    if not completion.finish_reason:  # the server cannot see a stop string that began in its input
+                        self._append(completion, token, logprob, version)
+        return self.completions
+
+    async def _ask(self, body: dict[str, Any]) -> list[Any]:
+        """Replies of which at least one holds a token. An aborted request keeps those that it has."""
+        while True:
+            replies = await self.server.generate(body | {"return_logprob": True})
+            if any(reply["output_ids"] for reply in replies):
+                return replies
+            reason = replies[0]["meta_info"]["finish_reason"]
+            if reason["type"] != "abort":
+                raise UserError(f"SGLang returned no tokens ({reason}); raise --context-length or --max-total-tokens")
+            self.server.fail(f"it aborted a request ({reason.get('message')})")
+
+    async def _start_hot(self, fire: Fire) -> None:
+        """SGLang's own hot draw would report neither the policy's log-prob nor the sampler's.
+
+        So it gives the top log-probs, which also caches the prompt, and the draw is the embedded engine's.
+        """
+        parameters = {"max_new_tokens": 1, "temperature": 0}
+        body = {"input_ids": [self.request.prompt_ids], "sampling_params": [parameters], "top_logprobs_num": fire.top_k}
+        meta = (await self._ask(body))[0]["meta_info"]
+        top, candidates, _ = zip(*meta["output_top_logprobs"][0], strict=True)
+        logits = torch.tensor([[-torch.inf if logprob is None else logprob for logprob in top]])
+        uniforms = torch.tensor([[random.Random(seed).random() for seed in self.request.seeds]], dtype=torch.float64)
+        picks, logprobs = draw_hot(logits, uniforms, fire)
+        for completion, pick, logprob in zip(self.completions, picks[0].tolist(), logprobs[0].tolist(), strict=True):
+            self._append(completion, candidates[pick], logprob, int(meta["weight_versions"][0]["version"]))
+
+    def _parameters(self, completion: Completion, seed: int) -> dict[str, Any]:
+        sampling = self.sampling
+        return {
+            "max_new_tokens": min(sampling.max_new_tokens - len(completion.token_ids), STRETCH_TOKENS),
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": sampling.top_p,
+            "stop_token_ids": sorted(sampling.stop_token_ids),
+            "stop": list(sampling.stop_strings),
+            "sampling_seed": seed,
+        }
+
+    def _append(self, completion: Completion, token: int, logprob: float | None, version: int) -> None:
+        append_token(completion, token, math.nan if logprob is None else logprob, version, self.sampling, self.tokenizer)

@@ -1,0 +1,118 @@
+"""The leader's thread of HTTP: it keeps requests going while the main thread trains."""
+
+import asyncio
+import resource
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import aiohttp
+
+from mrl.rollout.engine import Pending
+from mrl.rollout.sglang.generation import GroupGeneration
+from mrl.rollout.sglang.server import Server, ServerFailed
+from mrl.types import Completion, Request, Sampling
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Call = Callable[[Server], Coroutine[Any, Any, Any]]
+WATCH_SECONDS = 0.5
+
+
+class Pool:
+    """On ranks other than the leader it has no servers."""
+
+    def __init__(self, count: int, keys: dict[str, str], timeout: float, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.tokenizer = tokenizer
+        self.news = threading.Event()
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a connection per group in flight
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        self.http = self.start(_open_session()).result()
+        self.servers = [Server(index, self.http, keys, timeout, self.news.set) for index in range(count)]
+        self.watcher = self.start(self._watch())
+
+    def start[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            for server in self.servers:
+                server.fail_if_stalled()
+
+    def submit(self, request: Request, sampling: Sampling) -> Pending:
+        future = self.start(self._generate(request, sampling))
+        future.add_done_callback(lambda _: self.news.set())
+        return future
+
+    async def _generate(self, request: Request, sampling: Sampling) -> list[Completion]:
+        server = min(self.servers, key=lambda server: (bool(server.failure), server.load))
+        server.load += len(request.seeds)
+        try:
+            return await GroupGeneration(server, request, sampling, self.tokenizer).run()
+        finally:
+            server.load -= len(request.seeds)
+
+    def wait(self, futures: Sequence[Pending], count: int) -> bool:
+        """True once that many are done; False as soon as a server has failed."""
+        while True:
+            self.news.clear()
+            if len([future.result() for future in futures if future.done()]) >= count:
+                return True
+            if self.failures():
+                return False
+            self.news.wait()
+
+    def failures(self) -> dict[int, str]:
+        return {server.index: server.failure for server in self.servers if server.failure}
+
+    def fail_all(self, reason: str) -> None:
+        async def fail(server: Server) -> None:
+            server.fail(reason)
+
+        self.on_each(fail).result()
+
+    async def _attempt(self, call: Call, server: Server) -> bool:
+        try:
+            await call(server)
+        except ServerFailed as error:
+            server.fail(str(error))
+        return not server.failure
+
+    def on_each(self, call: Call) -> Future[None]:
+        """Calls every server that has not failed, side by side. `failures` tells how it went."""
+
+        async def run() -> None:
+            await asyncio.gather(*(self._attempt(call, server) for server in self.servers if not server.failure))
+
+        return self.start(run())
+
+    async def all_succeed(self, call: Call) -> bool:
+        """Gives up at the first failure, for calls in which servers wait for each other."""
+        tasks = [asyncio.create_task(self._attempt(call, server)) for server in self.servers]
+        try:
+            for task in asyncio.as_completed(tasks):
+                if not await task:
+                    return False
+            return True
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def close(self) -> None:
+        async def close() -> None:
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            await self.http.close()
+
+        self.start(close()).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+
+
+async def _open_session() -> aiohttp.ClientSession:
+    # No connection is reused: one that the server closes while idle would look like a crash.
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))

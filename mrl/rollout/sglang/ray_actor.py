@@ -1,0 +1,56 @@
+"""A server on a Ray cluster, with the interface of a local one."""
+
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from mrl.errors import UserError, first_line
+from mrl.rollout.sglang.process import START_SECONDS, Launch, ServerProcess
+
+
+def join_cluster(address: str, gpus: int) -> list[str]:
+    """Returns the cluster's machines."""
+    try:
+        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"cannot join Ray at {address} ({first_line(error)}); check rollout.sglang.ray_address") from None
+    if (found := ray.cluster_resources().get("GPU", 0)) < gpus:
+        raise UserError(f"the engines need {gpus} GPUs, but Ray at {address} has {found:g}; lower rollout.sglang.engines")
+    return sorted({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]})
+
+
+class RayServer:
+    """Ray ends an actor whose driver has gone, and the server goes with its actor."""
+
+    def __init__(self, launch: Launch, log: Path, gpus: int) -> None:
+        self.create = lambda: ray.remote(ServerProcess).options(num_gpus=gpus, num_cpus=0).remote(launch, log, None)
+        self.actor: Any = None
+
+    def start(self) -> str:
+        self.actor = self.create()  # anew each time, since the last one's machine may be gone
+        try:
+            return ray.get(self.actor.start.remote(), timeout=START_SECONDS)
+        except RayTaskError as error:
+            raise error.cause from None
+        except GetTimeoutError:
+            raise UserError(f"Ray found no free GPUs for an engine in {START_SECONDS} s; see `ray status`") from None
+
+    def wait_until_up(self) -> str | None:
+        return self._ask("wait_until_up")
+
+    def last_log_lines(self) -> str:
+        return self._ask("last_log_lines")
+
+    def stop(self) -> None:
+        if self.actor:
+            self._ask("stop")
+            ray.kill(self.actor)
+            self.actor = None
+
+    def _ask(self, method: str) -> Any:
+        try:
+            return ray.get(getattr(self.actor, method).remote())
+        except RayError as error:
+            return f"its Ray actor is lost ({first_line(error)})"

@@ -1,0 +1,45 @@
+"""What must be installed or set before SGLang engines can start. Imports nothing heavy."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from mrl.config.sglang import SGLang
+from mrl.errors import UserError
+
+SERIES = "1.0."
+INSTALL = (
+    "Install it in an environment of its own, as it pins torch: "
+    f'python -m venv ENV && ENV/bin/pip install "sglang=={SERIES}*"; then set rollout.sglang.python=ENV/bin/python'
+)
+API_KEY, ADMIN_KEY = "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY"
+# SGLang keeps the last few positions of the context to itself.
+CONTEXT_MARGIN = 8
+
+
+def check_version(version: str, where: str) -> None:
+    if not version.startswith(SERIES):
+        raise UserError(f"{where} has SGLang {version}, but mrl needs {SERIES}x. {INSTALL}")
+
+
+def check_interpreter(python: str) -> None:
+    probe = "from importlib.metadata import version; print(version('sglang'))"
+    try:
+        result = subprocess.run([python, "-c", probe], capture_output=True, text=True)
+    except OSError as error:
+        raise UserError(f"cannot run rollout.sglang.python={python} ({error.strerror}) for SGLang. {INSTALL}") from None
+    if result.returncode or not result.stdout.split():
+        raise UserError(f"SGLang is not installed for {python}. {INSTALL}")
+    check_version(result.stdout.split()[-1], python)
+
+
+def check_setup(options: SGLang) -> None:
+    if options.urls:
+        if not os.environ.get(ADMIN_KEY):
+            raise UserError(f"servers at rollout.sglang.urls take weights only with their admin key; export {ADMIN_KEY}")
+    elif options.ray_address:
+        if not find_spec("ray"):
+            raise UserError('rollout.sglang.ray_address needs Ray; pip install "ray>=2.50", at the cluster\'s version')
+    else:
+        check_interpreter(options.python or sys.executable)

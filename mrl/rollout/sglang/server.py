@@ -1,0 +1,136 @@
+"""The leader's view of one server. It lives on the pool's event loop."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+
+from mrl.errors import UserError, first_line
+from mrl.rollout.sglang.requirements import ADMIN_KEY, API_KEY, check_version
+
+FLUSH_SECONDS = 10
+
+
+class ServerFailed(Exception):
+    """A restart may cure it."""
+
+
+class Refused(UserError):
+    """The server is well and said no."""
+
+
+class Server:
+    def __init__(
+        self, index: int, http: aiohttp.ClientSession, keys: dict[str, str], timeout: float, on_failure: Callable[[], None]
+    ) -> None:
+        self.index, self.http, self.keys, self.timeout, self.on_failure = index, http, keys, timeout, on_failure
+        self.url, self.tp = "", 0
+        self.failure: str | None = None
+        self.load = 0  # responses assigned and not finished
+        self.is_serving = asyncio.Event()
+        self.is_updating = self.is_verified = False
+        self.in_flight: set[asyncio.Task[Any]] = set()
+        self.last_progress = 0.0
+
+    def fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.is_serving.clear()
+        for task in self.in_flight:
+            task.cancel()
+        self.on_failure()
+
+    def fail_if_stalled(self) -> None:
+        if self.in_flight and self.is_serving.is_set() and time.monotonic() - self.last_progress > self.timeout:
+            self.fail(f"it finished no request in {self.timeout:g} s (rollout.sglang.timeout_seconds)")
+
+    async def _call(self, path: str, body: Any, key: str, timeout: float | None) -> Any:
+        headers = {"Authorization": f"Bearer {self.keys[key]}"} if self.keys[key] else {}
+        method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(total=timeout)
+        try:
+            async with self.http.request(method, self.url + path, json=body, headers=headers, timeout=limit) as response:
+                status, text = response.status, await response.text()
+        except TimeoutError:
+            raise ServerFailed(f"it did not answer {path} in {timeout:g} s") from None
+        except aiohttp.ClientError as error:
+            raise ServerFailed(f"it dropped {path} ({first_line(error)})") from None
+        if status in (401, 403):
+            raise UserError(f"the SGLang server at {self.url} refused the key for {path}; check {key}")
+        if status >= 500:
+            raise ServerFailed(f"it answered {path} with {status}: {text[:300]}")
+        if status != 200:
+            raise Refused(f"the SGLang server at {self.url} refused {path} ({status}): {text[:500]}")
+        return json.loads(text) if text.startswith(("{", "[")) else text
+
+    async def admin(self, path: str, **body: Any) -> Any:
+        """A server that will not do as told is in a state that only a restart is sure to leave."""
+        try:
+            return await self._call(path, body, ADMIN_KEY, self.timeout)
+        except Refused as error:
+            raise ServerFailed(str(error)) from None
+
+    async def try_admin(self, path: str, **body: Any) -> None:
+        """For undoing what may not have been done."""
+        with suppress(Refused):
+            await self._call(path, body, ADMIN_KEY, self.timeout)
+
+    async def generate(self, body: dict[str, Any]) -> Any:
+        """Sent again, as often as needed, once a failed server serves again."""
+        while True:
+            await self.is_serving.wait()
+            if not self.in_flight:
+                self.last_progress = time.monotonic()
+            task = asyncio.create_task(self._call("/generate", body, API_KEY, None))
+            self.in_flight.add(task)
+            try:
+                await asyncio.wait([task])
+                if not task.cancelled():
+                    result, self.last_progress = task.result(), time.monotonic()
+                    return result
+            except ServerFailed as error:
+                self.fail(str(error))
+            finally:
+                self.in_flight.discard(task)
+                task.cancel()
+
+    async def connect(self, url: str, patience: float) -> None:
+        """Takes over the server now at `url`, whatever an earlier trainer left it doing."""
+        self.url, self.is_updating, self.is_verified = url, False, False
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                info = await self._call("/server_info", None, API_KEY, self.timeout)
+                break
+            except ServerFailed:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(1)
+        check_version(info["version"], f"the server at {url}")
+        if info["dp_size"] * info["pp_size"] != 1:
+            raise UserError(f"the server at {url} uses data or pipeline parallelism; run one server per replica, with TP only")
+        self.tp = info["tp_size"]
+        await self.try_admin("/end_weight_update")
+
+    async def begin_update(self) -> None:
+        """Requests in flight keep their tokens, and go on from them with the new weights."""
+        if not self.is_updating:
+            self.is_serving.clear()
+            await self.admin("/pause_generation", mode="retract")
+            await self.admin("/begin_weight_update")
+            self.is_updating = True
+
+    async def end_update(self) -> None:
+        await self.admin("/end_weight_update")
+        self.is_updating = False
+        await self.admin(f"/flush_cache?timeout={FLUSH_SECONDS}")  # cached prefixes came from the old weights
+        await self.admin("/continue_generation")
+        self.last_progress = time.monotonic()
+        self.is_serving.set()
+
+    async def checksums(self) -> dict[str, list[str]]:
+        """Each tensor's checksum on each rank."""
+        ranks = [rank["checksums"] for rank in (await self.admin("/weights_checker", action="checksum"))["ranks"]]
+        return {name: [rank.get(name) for rank in ranks] for name in ranks[0]}
