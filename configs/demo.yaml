@@ -10,7 +10,7 @@ data:
 rollout:
   prompts_per_step: 8
   group_size: 8
-  max_new_tokens: 16
+  max_new_tokens: 12
   fire: {temperature: 30, top_k: 16}
 rewards:
   - {type: math}
@@ -18,5 +18,5 @@ optim:
   lr: 3.0e-5
 run:
   dir: ../runs/demo
-  steps: 24
+  steps: 20
   save_every: null

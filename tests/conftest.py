@@ -1,7 +1,11 @@
+import os
 from functools import cache
 from pathlib import Path
 
 import pytest
+
+# Tiny models gain nothing from threads, which spin against the other ranks.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")

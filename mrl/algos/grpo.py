@@ -1,6 +1,6 @@
 """GRPO's loss, token by token."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -24,8 +24,7 @@ class TokenInputs:
     reference_logprobs: Tensor | None
 
     def __getitem__(self, tokens: slice) -> Self:
-        values = (getattr(self, field.name) for field in fields(self))
-        return type(self)(*(None if value is None else value[tokens] for value in values))
+        return replace(self, **{name: value[tokens] for name, value in vars(self).items() if value is not None})
 
 
 def token_terms(

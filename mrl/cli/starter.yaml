@@ -11,7 +11,7 @@ data:
 rollout:
   prompts_per_step: 8
   group_size: 8
-  max_new_tokens: 16  # enough for a sum; raise it for your own task
+  max_new_tokens: 12  # enough for a sum; raise it for your own task
   fire: {temperature: 30, top_k: 16}  # null turns FIRE off
 rewards:  # the reward is their weighted sum
   - {type: math}
@@ -21,4 +21,4 @@ optim:
   lr: 3.0e-5  # for a model this small; about 1.0e-6 suits 7B and up
 run:
   dir: run
-  steps: 24
+  steps: 20

@@ -64,7 +64,8 @@ class CombinedReward:
 
     def score(self, samples: Sequence[Sample]) -> Scores:
         totals: list[float | None] = [0.0] * len(samples)
-        parts, incidents = {}, {}
+        parts = {}
+        incidents: dict[str, int] = {}
         for name, (weight, reward) in self.parts.items():
             parts[name] = scores = reward.score(samples)
             totals = [None if t is None or s is None else t + weight * s for t, s in zip(totals, scores, strict=True)]
