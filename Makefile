@@ -3,7 +3,7 @@ UV := .venv-uv/bin/uv
 INSTALL := $(UV) pip install --quiet --constraint constraints.txt
 RANKS ?= 1
 
-.PHONY: install demo test sglang-cpu test-stack test-install lint bench constraints
+.PHONY: install demo test sglang-cpu test-stack test-install lint bench bench-sglang constraints
 
 install: .venv/.installed
 
@@ -48,6 +48,11 @@ lint: install
 bench: install
 	$(INSTALL) --python $(BIN)/python --editable '.[bench]'
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+bench-sglang: install sglang-cpu
+	$(BIN)/python benchmarks/weight_sync.py --placement colocated
+	$(BIN)/python benchmarks/weight_sync.py --placement separate
+	$(BIN)/python benchmarks/overlap.py
 
 constraints: | $(UV)
 	$(UV) pip compile --quiet --all-extras --universal --no-header --no-annotate --output-file constraints.txt pyproject.toml

@@ -11,7 +11,13 @@ from mrl.config.section import Section, Text
 RESERVED_FLAGS = {
     "use model.path or model.precision": ("--model-path", "--model", "--dtype"),
     "use rollout.sglang.tp": ("--tp", "--tp-size", "--tensor-parallel-size"),
-    "use rollout.sglang.engines": ("--dp", "--dp-size", "--data-parallel-size", "--pp-size", "--pipeline-parallel-size"),
+    "use rollout.sglang.engines": (
+        "--dp",
+        "--dp-size",
+        "--data-parallel-size",
+        "--pp-size",
+        "--pipeline-parallel-size",
+    ),
     "mrl chooses it": ("--host", "--port", "--api-key", "--admin-api-key", "--base-gpu-id", "--weight-version"),
 }
 

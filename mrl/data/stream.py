@@ -46,7 +46,9 @@ class PromptStream:
         """The positions and prompts not yet issued that the steps up to this one need."""
         first, self.issued = self.issued, self._count_through(step)
         again, count = self.start.overtaken, len(self.prompts)
-        positions = [again[i] if i < len(again) else self.start.prompts + i - len(again) for i in range(first, self.issued)]
+        positions = [
+            again[i] if i < len(again) else self.start.prompts + i - len(again) for i in range(first, self.issued)
+        ]
         return [(at, self.prompts[_order(count, self.seed, at // count)[at % count]]) for at in positions]
 
     def mark_trained(self, positions: Iterable[int]) -> None:

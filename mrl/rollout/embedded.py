@@ -142,7 +142,9 @@ class _Decoding:
             dist.broadcast(drawn, group=replica, group_src=replica.size() - 1)
         for group, *columns in zip(groups, *drawn.tolist(), strict=True):
             for response, token, logprob in zip(group, *columns, strict=False):
-                append_token(response.completion, int(token), logprob, self.engine.version, self.sampling, self.engine.tokenizer)
+                append_token(
+                    response.completion, int(token), logprob, self.engine.version, self.sampling, self.engine.tokenizer
+                )
 
     def _retire(self) -> None:
         """Gives each finished row to a waiting response, or else to the last row, so that rows stay contiguous."""

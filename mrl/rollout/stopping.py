@@ -11,7 +11,12 @@ if TYPE_CHECKING:
 
 
 def append_token(
-    completion: Completion, token: int, logprob: float, version: int, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase"
+    completion: Completion,
+    token: int,
+    logprob: float,
+    version: int,
+    sampling: Sampling,
+    tokenizer: "PreTrainedTokenizerBase",
 ) -> None:
     if math.isnan(logprob):
         raise UserError("the model's logits are not finite: its weights are damaged, or optim.lr is too high")

@@ -1,5 +1,6 @@
 """Hands each result to the run directory, MLflow and the terminal. Only the leader has one."""
 
+import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
@@ -52,7 +53,7 @@ class Reporter:
         metrics = metrics | {"prompts_dropped": self.job.train.dropped}
         kept = samples[: self.config.run.samples_per_step]
         self.run_dir.append("samples.jsonl", ({"step": step} | {k: getattr(s, k) for k in SAMPLE_FIELDS} for s in kept))
-        self.run_dir.append("metrics.jsonl", [{"step": step, **metrics}])
+        self.run_dir.append("metrics.jsonl", [{"step": step, **metrics, "time": time.time()}])
         self.tracker.log_metrics(step, metrics)
         self.tracker.log_samples(step, kept)
         self.display.step(step, metrics)

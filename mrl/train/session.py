@@ -77,7 +77,9 @@ class Session:
         if rollout.engine == "embedded":
             return EmbeddedEngine(self.policy, self.tokenizer, rollout.embedded)
         logs = Path(self.config.run.dir, "engines")
-        return SGLangEngine(self.policy, self.tokenizer, rollout.sglang, logs, lambda text: self._leader.display.say(text))
+        return SGLangEngine(
+            self.policy, self.tokenizer, rollout.sglang, logs, lambda text: self._leader.display.say(text)
+        )
 
     def _make_room(self) -> None:
         if self.takes_turns and self.world.device.type == "cuda":

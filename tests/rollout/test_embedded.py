@@ -1,4 +1,3 @@
-from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -7,9 +6,9 @@ import torch
 from mrl.config.schema import Embedded
 from mrl.errors import UserError
 from mrl.rollout.embedded import EmbeddedEngine, cache_shape
-from mrl.types import Fire, Request, Sampling
-from tests.support import oracle
+from mrl.types import Request, Sampling
 from tests.support.ranks import on_ranks
+from tests.support.sglang import generate
 from tests.support.sharded import sharded_model
 from tests.support.tiny import FAMILIES, load_hf, make_tokenizer
 
@@ -23,12 +22,8 @@ def engine_for(world, path, layout=None, **options):
     return EmbeddedEngine(sharded_model(world, path, **layout or {}), make_tokenizer(), Embedded(**options))
 
 
-def generate(path, requests, *samplings):
-    def run(world):
-        engine = engine_for(world, path)
-        return [engine.generate(requests, sampling) for sampling in samplings]
-
-    return on_ranks(1, run)[0]
+def decode(world, path, layout, max_rows, sampling):
+    return generate(engine_for(world, path, layout, max_rows=max_rows), world, REQUESTS, sampling)
 
 
 def tokens(groups):
@@ -40,7 +35,7 @@ def test_greedy_matches_hugging_face_in_every_layout(tiny, family):
     path = tiny(family)
     greedy = Sampling(max_new_tokens=20, temperature=0, stop_token_ids=frozenset({0, 17, 40}))
     layouts = [{}, {"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2}, {"tp": 4, "sequence_parallel": False}, {"pp": 4}]
-    results = on_ranks(4, lambda w: [engine_for(w, path, x, max_rows=3).generate(REQUESTS, greedy) for x in layouts])
+    results = on_ranks(4, lambda w: [decode(w, path, x, 3, greedy) for x in layouts])
     model, expected = load_hf(path), []
     for request in REQUESTS:
         ids = torch.tensor([request.prompt_ids])
@@ -52,25 +47,9 @@ def test_greedy_matches_hugging_face_in_every_layout(tiny, family):
 def test_a_seed_gives_the_same_response_in_any_layout_and_batch(tiny):
     path = tiny("qwen3")
     setups = [({}, 256), ({}, 1), ({"tp": 2}, 4), ({"pp": 2}, 7)]
-    first, *rest = on_ranks(
-        2, lambda w: [engine_for(w, path, x, max_rows=n).generate(REQUESTS, RAGGED) for x, n in setups]
-    )[0]
+    first, *rest = on_ranks(2, lambda w: [decode(w, path, x, n, RAGGED) for x, n in setups])[0]
     assert [tokens(groups) for groups in rest] == [tokens(first)] * 3
     assert len({tuple(ids) for ids in tokens(first)[-1]}) > 1
-    for completion in (completion for group in first for completion in group):
-        stops = [token in RAGGED.stop_token_ids for token in completion.token_ids]
-        assert not any(stops[:-1])
-        assert (completion.finish_reason, stops[-1] or len(stops)) in [("stop", True), ("length", 14)]
-
-
-@pytest.mark.parametrize("truncation", [{}, {"top_k": 5}, {"top_p": 0.7}, {"top_k": 20, "top_p": 0.5}])
-def test_logprobs_are_the_policys_at_the_temperature(tiny, truncation):
-    path = tiny("llama")
-    (groups,), model = generate(path, REQUESTS, replace(RAGGED, **truncation)), load_hf(path)
-    for request, group in zip(REQUESTS, groups, strict=True):
-        for completion in group:
-            expected = oracle.logprobs(model, request.prompt_ids, completion.token_ids, 0.6)
-            assert completion.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
 def test_prompts_are_prefilled_once_and_rows_stay_full(tiny):
@@ -81,7 +60,7 @@ def test_prompts_are_prefilled_once_and_rows_stay_full(tiny):
         engine = engine_for(world, path, max_rows=8)
         model = engine.model
         model.prefill, model.decode = Mock(wraps=model.prefill), Mock(wraps=model.decode)
-        groups = engine.generate(requests, RAGGED)
+        groups = generate(engine, world, requests, RAGGED)
         prefilled = sum(len(call.args[0].tokens) for call in model.prefill.call_args_list)
         return groups, prefilled, [len(call.args[0]) for call in model.decode.call_args_list]
 
@@ -89,35 +68,6 @@ def test_prompts_are_prefilled_once_and_rows_stay_full(tiny):
     assert (prefilled, max(decodes)) == (6 * 30, 8)
     assert sum(decodes) == sum(len(ids) - 1 for group in tokens(groups) for ids in group)
     assert len(decodes) < 0.8 * sum(max(map(len, group)) - 1 for group in tokens(groups))
-
-
-def test_stop_strings_end_at_the_token_that_completes_them(tiny):
-    path, tokenizer = tiny("mistral"), make_tokenizer()
-    sampling, request = Sampling(max_new_tokens=30), [Request([8, 9], [1])]
-    (free,) = tokens(generate(path, request, sampling)[0])[0]
-    stop = tokenizer.decode(free[10:13])
-    ((stopped,),) = generate(path, request, replace(sampling, stop_strings=("never", stop)))[0]
-    assert (stopped.token_ids, stopped.finish_reason) == (free[:13], "stop")
-
-
-def total_variation(draws, probs):
-    return float((torch.tensor(draws).bincount(minlength=len(probs)) / len(draws) - probs).abs().sum() / 2)
-
-
-def test_fire_heats_the_first_token_alone(tiny):
-    path, prompt = tiny("llama"), [5, 6, 7]
-    sampling = Sampling(max_new_tokens=2, temperature=0.3, fire=Fire(temperature=30, top_k=4))
-    ((completions,),) = generate(path, [Request(prompt, list(range(8000)))], sampling)
-    model = load_hf(path).requires_grad_(False)
-
-    logits = model(torch.tensor([prompt])).logits[0, -1]
-    hot = (logits.masked_fill(logits < logits.topk(4).values[-1], -torch.inf) / 30).softmax(-1)
-    firsts = [completion.token_ids[0] for completion in completions]
-    assert total_variation(firsts, hot) < 0.03 < total_variation(firsts, (logits / 0.3).softmax(-1))
-    assert [c.logprobs[0] for c in completions] == pytest.approx(hot.log()[firsts].tolist(), abs=1e-5)
-
-    ordinary = (model(torch.tensor([[*prompt, firsts[0]]])).logits[0, -1] / 0.3).softmax(-1)
-    assert total_variation([c.token_ids[1] for c in completions if c.token_ids[0] == firsts[0]], ordinary) < 0.07
 
 
 def test_the_cache_stays_within_its_budget():

@@ -48,17 +48,22 @@ def advantage(sample, samples):
     return (sample.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
 
 
-def grpo_loss(model, samples, temperature=1.0, reference=None, kl_coef=0.0, entropy_coef=0.0, old=None, hot_cap=None):
+def truncated(ratios):
+    """The default weights, from each token's trainer / sampler ratio."""
+    return ratios.clamp(max=2)
+
+
+def grpo_loss(model, samples, temperature=1.0, reference=None, kl_coef=0.0, entropy_coef=0.0, old=None, weigh=None):
     total = 0
     for sample in samples:
         sequence = sample.prompt_ids, sample.response_ids, temperature
         new = logprobs(model, *sequence)
-        ratio = (new - logprobs(old or model, *sequence).detach()).exp()
+        before = logprobs(old or model, *sequence).detach()
+        ratio = (new - before).exp()
         gain = advantage(sample, samples)
         losses = -torch.minimum(ratio * gain, ratio.clamp(0.8, 1.2) * gain)
-        if hot_cap:
-            weight = (new[0].detach() - sample.rollout_logprobs[0]).exp().clamp(max=hot_cap)
-            losses = torch.cat([losses[:1] * weight, losses[1:]])
+        if weigh:
+            losses = losses * weigh((before - torch.tensor(sample.rollout_logprobs)).exp())
         if kl_coef:
             gap = logprobs(reference, *sequence).detach() - new
             losses = losses + kl_coef * (gap.exp() - gap - 1)

@@ -23,6 +23,11 @@ def row_number(sample):
 def not_a_number(sample):
     return float("nan")
 
+def when(sample):
+    import time
+
+    return time.time() % 1e5
+
 def broken(sample):
     return 1 / 0
 """

@@ -33,7 +33,19 @@ REFUSED = {
     "data.eval.test.split": "test",
     "data.eval.test.answer_key": "absent",
     "data.answer_key": "absent",
-    "rollout.engine": "other",
+    "rollout.engine": "sglang",
+    "rollout.max_staleness": "1",
+    # Refused beside the embedded engine; tests/rollout/test_faults.py and tests/stack use each with SGLang.
+    "rollout.sglang.python": "python",
+    "rollout.sglang.tp": "2",
+    "rollout.sglang.engines": "2",
+    "rollout.sglang.placement": "separate",
+    "rollout.sglang.args": "--log-level=debug",
+    "rollout.sglang.ray_address": "auto",
+    "rollout.sglang.urls": "['http://127.0.0.1:1']",
+    "rollout.sglang.bucket_mib": "1",
+    "rollout.sglang.timeout_seconds": "1",
+    "rollout.sglang.max_restarts": "1",
     "algorithm.name": "other",
 }
 CHANGES = {
@@ -92,6 +104,8 @@ CHANGES = {
 }
 # These need several ranks, a longer run or a real store.
 ELSEWHERE = {
+    "algorithm.mismatch.correction": "test_each_mismatch_correction_spares_fires_first_token",
+    "algorithm.mismatch.cap": "test_each_mismatch_correction_spares_fires_first_token",
     "parallel.sequence_parallel": "test_sequence_parallelism_shards_the_activations",
     "reference.parallel.sequence_parallel": "test_sequence_parallelism_shards_the_activations",
     "run.epochs": "test_epochs_train_each_prompt_that_fits_equally_often",
@@ -139,7 +153,7 @@ def behaviour(config_file, *overrides):
         run_training(config)
     run = config_file.parent / "run"
     logs = [json.loads(line) for file in sorted(run.glob("*.jsonl")) for line in file.read_text().splitlines()]
-    untimed = [{key: value for key, value in line.items() if "second" not in key} for line in logs]
+    untimed = [{key: value for key, value in line.items() if "second" not in key and key != "time"} for line in logs]
     return untimed, sorted(run.glob("checkpoints/*")), [call.args[1].shape for call in forward.call_args_list]
 
 

@@ -1,5 +1,6 @@
 """The loss and every gradient against one Hugging Face process on unpacked sequences."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pytest
@@ -31,6 +32,8 @@ class Case:
     temperature: float = 0.7
     entropy_coef: float = 0.0
     fire: dict | None = None
+    mismatch: dict = field(default_factory=dict)
+    weigh: Callable = oracle.truncated
     model: dict = field(default_factory=lambda: {"micro_batch_tokens": 36})
     precision: str = "fp32"
     groups: list = field(default_factory=lambda: oracle.GROUPS)
@@ -43,7 +46,7 @@ class Case:
         policy = sharded_model(world, self.path, self.precision, self.model, **self.layout)
         layout = self.layout if self.reference_layout is None else self.reference_layout
         reference = self.reference and sharded_model(world, self.reference, self.precision, self.model, **layout)
-        algorithm = {"kl_coef": self.kl_coef, "entropy_coef": self.entropy_coef}
+        algorithm = {"kl_coef": self.kl_coef, "entropy_coef": self.entropy_coef, "mismatch": self.mismatch}
         learner = make_learner(policy, reference, self.temperature, algorithm=algorithm, rollout={"fire": self.fire})
         samples = oracle.make_samples(self.groups)
         assign_advantages(samples, world.device)
@@ -57,7 +60,7 @@ class Case:
         model, reference = load_hf(self.path), self.reference and load_hf(self.reference)
         samples = oracle.make_samples(self.groups)
         expected = oracle.grpo_loss(
-            model, samples, self.temperature, reference, self.kl_coef, self.entropy_coef, hot_cap=self.fire and 2.0
+            model, samples, self.temperature, reference, self.kl_coef, self.entropy_coef, weigh=self.weigh
         )
         expected.backward()
         assert loss == pytest.approx(expected.item(), rel=tolerance)
@@ -108,6 +111,20 @@ def test_entropy_bonus_and_fire_correction(tiny):
     )
 
 
+def test_each_mismatch_correction_spares_fires_first_token(tiny):
+    def ordinary(weigh):
+        return lambda ratios: torch.cat([torch.ones(1), weigh(ratios[1:])])
+
+    rules = [
+        ({}, oracle.truncated),
+        ({"correction": "mask", "cap": 3}, lambda ratios: ratios * ((ratios > 1 / 3) & (ratios < 3))),
+        ({"correction": "none"}, torch.ones_like),
+    ]
+    check_all(
+        1, [Case(tiny("llama"), {}, fire={}, mismatch=options, weigh=ordinary(weigh)) for options, weigh in rules]
+    )
+
+
 def test_ranks_with_little_or_no_work_finish(tiny):
     lone_pair = [(6, [2, 5], [0.0, 1.0]), (5, [4, 9], [1.0, 1.0])]
     skewed = [(3, [33, 1], [0.0, 1.0]), *[(2, [1, 2], [1.0, 0.0])] * 9]
@@ -148,7 +165,7 @@ def test_several_steps_match_torch_adamw_and_tied_copies_stay_equal(tiny, update
         for update in range(updates):
             adam.zero_grad()
             share = [s for s in oracle.make_samples(groups) if s.group * updates // len(groups) == update]
-            oracle.grpo_loss(model, share, old=old).backward()
+            oracle.grpo_loss(model, share, old=old, weigh=oracle.truncated).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             for group in adam.param_groups:
                 group["lr"] = lr

@@ -44,7 +44,9 @@ def serialize(payload: Any) -> str:
 def _payload(bucket: Bucket, flat: Tensor) -> str:
     sizes = [slot.size * flat.itemsize for slot in bucket]
     metadata = [
-        SimpleNamespace(name=slot.name, shape=slot.shape, dtype=flat.dtype, start_idx=end - size, end_idx=end, numel=size)
+        SimpleNamespace(
+            name=slot.name, shape=slot.shape, dtype=flat.dtype, start_idx=end - size, end_idx=end, numel=size
+        )
         for slot, size, end in zip(bucket, sizes, accumulate(sizes), strict=True)
     ]
     return serialize({"flattened_tensor": _Handle(flat.view(torch.uint8)), "metadata": metadata})

@@ -11,7 +11,17 @@ from mrl.models.sharded import ShardedModel
 from mrl.rollout.sglang.process import Launch
 
 # Among these, TORCHELASTIC_USE_AGENT_STORE would make a server wait for torchrun's store.
-TRAINER_ONLY = ("TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_SIZE", "CUDA_DEVICE_MAX_CONN", "CUDA_VISIBLE_")
+TRAINER_ONLY = (
+    "TORCHELASTIC_",
+    "MASTER_",
+    "RANK",
+    "LOCAL_",
+    "GROUP_",
+    "ROLE_",
+    "WORLD_SIZE",
+    "CUDA_DEVICE_MAX_CONN",
+    "CUDA_VISIBLE_",
+)
 # Beside a colocated engine stay the policy's weights and two buckets.
 COLOCATED_GPU_FLAGS = "--enable-memory-saver --mem-fraction-static 0.75"
 CPU_FLAGS = (
@@ -31,7 +41,10 @@ def plan_launch(model: ShardedModel, options: SGLang, keys: dict[str, str], mach
         del environment["GLOO_SOCKET_IFNAME"]
     if model.world.device == torch.device("cpu"):
         flags += CPU_FLAGS.split()
-        environment = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": _cores_by_rank(options.tp)} | environment
+        environment = {
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_CPU_OMP_THREADS_BIND": _cores_by_rank(options.tp),
+        } | environment
     elif options.is_colocated:
         flags += COLOCATED_GPU_FLAGS.split()
     environment |= keys | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}

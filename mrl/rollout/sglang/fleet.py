@@ -50,7 +50,9 @@ class Fleet:
     def __init__(self, model: ShardedModel, options: SGLang, logs: Path) -> None:
         world = self.world = model.world
         self.keys = world.from_leader(
-            lambda: {key: os.environ.get(key, "") if options.urls else secrets.token_hex(24) for key in (API_KEY, ADMIN_KEY)}
+            lambda: {
+                key: os.environ.get(key, "") if options.urls else secrets.token_hex(24) for key in (API_KEY, ADMIN_KEY)
+            }
         )
         machines = sorted(set(world.gather(socket.gethostname())))
         gpus = torch.cuda.device_count() if world.device.type == "cuda" else 0
@@ -66,7 +68,9 @@ class Fleet:
 
                 each = options.tp if gpus else 0
                 cluster = join_cluster(options.ray_address, self.count * each)
-                launch = plan_launch(model, options, self.keys, machines + cluster if len(machines + cluster) > 2 else machines)
+                launch = plan_launch(
+                    model, options, self.keys, machines + cluster if len(machines + cluster) > 2 else machines
+                )
                 self.mine = {i: RayServer(launch, logs / f"engine-{i}.log", each) for i in range(self.count)}
         else:
             sites = place(options, world.size, world.local_size, gpus)

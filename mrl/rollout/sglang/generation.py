@@ -20,14 +20,18 @@ STRETCH_TOKENS = 1024
 
 
 class GroupGeneration:
-    def __init__(self, server: Server, request: Request, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(
+        self, server: Server, request: Request, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase"
+    ) -> None:
         self.server, self.request, self.sampling, self.tokenizer = server, request, sampling, tokenizer
         self.completions = [Completion() for _ in request.seeds]
 
     async def run(self) -> list[Completion]:
         if self.sampling.fire:
             await self._start_hot(self.sampling.fire)
-        while unfinished := [(c, s) for c, s in zip(self.completions, self.request.seeds, strict=True) if not c.finish_reason]:
+        while unfinished := [
+            (c, s) for c, s in zip(self.completions, self.request.seeds, strict=True) if not c.finish_reason
+        ]:
             replies = await self._ask(
                 {
                     "input_ids": [self.request.prompt_ids + completion.token_ids for completion, _ in unfinished],
@@ -36,7 +40,9 @@ class GroupGeneration:
             )
             for (completion, _), reply in zip(unfinished, replies, strict=True):
                 meta = reply["meta_info"]
-                versions = [int(span["version"]) for span in meta["weight_versions"] for _ in range(span["start"], span["end"])]
+                versions = [
+                    int(span["version"]) for span in meta["weight_versions"] for _ in range(span["start"], span["end"])
+                ]
                 for (logprob, token, _), version in zip(meta["output_token_logprobs"], versions, strict=True):
                     if not completion.finish_reason:  # the server cannot see a stop string that began in its input
                         self._append(completion, token, logprob, version)
@@ -81,4 +87,6 @@ class GroupGeneration:
         }
 
     def _append(self, completion: Completion, token: int, logprob: float | None, version: int) -> None:
-        append_token(completion, token, math.nan if logprob is None else logprob, version, self.sampling, self.tokenizer)
+        append_token(
+            completion, token, math.nan if logprob is None else logprob, version, self.sampling, self.tokenizer
+        )

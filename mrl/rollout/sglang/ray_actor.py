@@ -15,9 +15,13 @@ def join_cluster(address: str, gpus: int) -> list[str]:
     try:
         ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level="ERROR")
     except (ConnectionError, ValueError) as error:
-        raise UserError(f"cannot join Ray at {address} ({first_line(error)}); check rollout.sglang.ray_address") from None
+        raise UserError(
+            f"cannot join Ray at {address} ({first_line(error)}); check rollout.sglang.ray_address"
+        ) from None
     if (found := ray.cluster_resources().get("GPU", 0)) < gpus:
-        raise UserError(f"the engines need {gpus} GPUs, but Ray at {address} has {found:g}; lower rollout.sglang.engines")
+        raise UserError(
+            f"the engines need {gpus} GPUs, but Ray at {address} has {found:g}; lower rollout.sglang.engines"
+        )
     return sorted({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]})
 
 

@@ -37,7 +37,9 @@ def check_interpreter(python: str) -> None:
 def check_setup(options: SGLang) -> None:
     if options.urls:
         if not os.environ.get(ADMIN_KEY):
-            raise UserError(f"servers at rollout.sglang.urls take weights only with their admin key; export {ADMIN_KEY}")
+            raise UserError(
+                f"servers at rollout.sglang.urls take weights only with their admin key; export {ADMIN_KEY}"
+            )
     elif options.ray_address:
         if not find_spec("ray"):
             raise UserError('rollout.sglang.ray_address needs Ray; pip install "ray>=2.50", at the cluster\'s version')

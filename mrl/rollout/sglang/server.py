@@ -25,7 +25,12 @@ class Refused(UserError):
 
 class Server:
     def __init__(
-        self, index: int, http: aiohttp.ClientSession, keys: dict[str, str], timeout: float, on_failure: Callable[[], None]
+        self,
+        index: int,
+        http: aiohttp.ClientSession,
+        keys: dict[str, str],
+        timeout: float,
+        on_failure: Callable[[], None],
     ) -> None:
         self.index, self.http, self.keys, self.timeout, self.on_failure = index, http, keys, timeout, on_failure
         self.url, self.tp = "", 0
@@ -51,7 +56,9 @@ class Server:
         headers = {"Authorization": f"Bearer {self.keys[key]}"} if self.keys[key] else {}
         method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(total=timeout)
         try:
-            async with self.http.request(method, self.url + path, json=body, headers=headers, timeout=limit) as response:
+            async with self.http.request(
+                method, self.url + path, json=body, headers=headers, timeout=limit
+            ) as response:
                 status, text = response.status, await response.text()
         except TimeoutError:
             raise ServerFailed(f"it did not answer {path} in {timeout:g} s") from None
@@ -110,7 +117,9 @@ class Server:
                 await asyncio.sleep(1)
         check_version(info["version"], f"the server at {url}")
         if info["dp_size"] * info["pp_size"] != 1:
-            raise UserError(f"the server at {url} uses data or pipeline parallelism; run one server per replica, with TP only")
+            raise UserError(
+                f"the server at {url} uses data or pipeline parallelism; run one server per replica, with TP only"
+            )
         self.tp = info["tp_size"]
         await self.try_admin("/end_weight_update")
 

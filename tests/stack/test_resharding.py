@@ -1,0 +1,131 @@
+"""Real updates reach real servers."""
+
+import os
+
+import psutil
+import pytest
+
+from mrl.types import Request, Sample, Sampling
+from tests.support import oracle
+from tests.support.ranks import on_ranks
+from tests.support.sglang import generate, real_engine
+from tests.support.sharded import make_learner, sharded_model
+from tests.support.tiny import EOS, save_model
+from tests.train.test_learner import learn
+
+pytestmark = pytest.mark.stack
+
+REQUESTS = [Request(list(range(5 + i, 45)), [2 * i, 2 * i + 1]) for i in range(4)]
+SAMPLING = Sampling(max_new_tokens=8, temperature=0.7, stop_token_ids=frozenset({EOS}))
+# family, ranks, trainer layout, engines. Mistral's one key-value head is fewer than the engine's ranks.
+LAYOUTS = {
+    "tp2-pp2-into-tp1": ("qwen2", 4, {"tp": 2, "pp": 2}, {}),
+    "tp1-into-tp2": ("mistral", 1, {}, {"tp": 2}),
+    "pp2-dp2-into-two-engines": ("qwen3", 4, {"pp": 2}, {"engines": 2}),
+}
+
+
+def gaps(policy, engine):
+    """The largest gap between the engine's log-probs and the trainer's, before an update and after publishing it."""
+
+    def rollout():
+        groups = generate(engine, policy.world, REQUESTS, SAMPLING)
+        return [
+            Sample("", "", None, {}, i, REQUESTS[i].prompt_ids, c.token_ids, c.logprobs)
+            for i, group in enumerate(groups)
+            for c in group
+        ]
+
+    def gap(samples):
+        ours = policy.logprobs(samples, SAMPLING.temperature)
+        return max(abs(mine - sample.rollout_logprobs).max() for mine, sample in zip(ours, samples, strict=True))
+
+    learner, found = make_learner(policy, optim={"lr": 0.01}), []
+    engine.publish(0)
+    for version in (1, 2):
+        earlier = rollout()  # leaves the prompts in the prefix cache
+        engine.release_memory()
+        learn(learner, oracle.make_samples())
+        engine.publish(version)
+        found.append((gap(earlier), gap(rollout())))
+    return found
+
+
+def assert_in_step(found):
+    print(found)
+    assert all(stale > 0.1 and fresh < 1e-4 for stale, fresh in found)
+
+
+@pytest.mark.parametrize("placement", ["colocated", "separate"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sglang_follows_the_trainer(tiny, tmp_path, layout, placement):
+    family, ranks, parallel, engines = LAYOUTS[layout]
+    path = tiny(family)
+
+    def run(world):
+        policy = sharded_model(world, path, **parallel)
+        with real_engine(policy, tmp_path, placement=placement, bucket_mib=0.02, max_restarts=0, **engines) as engine:
+            return gaps(policy, engine)
+
+    assert_in_step(on_ranks(ranks, run)[0])
+
+
+@pytest.mark.parametrize("placement", ["colocated", "separate"])
+def test_fifty_syncs_take_no_more_memory_than_five(tmp_path, placement):
+    path = save_model(tmp_path / "model", "llama", shard_size="1GB", hidden_size=512, intermediate_size=1024)
+
+    def run(world):
+        policy, used = sharded_model(world, path), []
+        me = psutil.Process()
+        before = me.memory_info().rss
+        with real_engine(policy, tmp_path, placement=placement, bucket_mib=4, max_restarts=0) as engine:
+            for version in range(55):
+                engine.release_memory() if version else None
+                engine.publish(version)
+                used.append(sum(process.memory_info().rss for process in (me, *me.children(recursive=True))))
+            return used, me.memory_info().rss - before, sum(p.nbytes for p in policy.gpt.parameters())
+
+    used, trainer_growth, model_bytes = on_ranks(1, run)[0]
+    print(used, trainer_growth, model_bytes)
+    assert used[-1] - used[4] < model_bytes / 2
+    assert trainer_growth < model_bytes
+
+
+def test_engines_as_ray_actors(tiny, tmp_path):
+    path = tiny("llama")
+
+    def run(world):
+        import ray
+
+        cluster = ray.init(
+            "local", num_cpus=1, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1"
+        )
+        try:
+            policy = sharded_model(world, path)
+            with real_engine(policy, tmp_path, ray_address=cluster.address_info["gcs_address"]) as engine:
+                found = gaps(policy, engine)
+                ray.kill(engine.fleet.mine[0].actor)
+                return found + gaps(policy, engine), engine.restarts
+        finally:
+            ray.shutdown()
+
+    found, restarts = on_ranks(1, run)[0]
+    assert_in_step(found)
+    assert restarts == 1
+
+
+def test_attaching_to_a_running_server_twice(tiny, tmp_path):
+    path = tiny("llama")
+
+    def run(world):
+        policy = sharded_model(world, path)
+        with real_engine(policy, tmp_path, placement="separate") as owner:
+            owner.publish(0)
+            os.environ |= owner.fleet.keys
+            found = []
+            for _ in range(2):
+                with real_engine(policy, tmp_path, urls=[owner.pool.servers[0].url], max_restarts=0) as engine:
+                    found += gaps(policy, engine)
+            return found
+
+    assert_in_step(on_ranks(1, run)[0])
