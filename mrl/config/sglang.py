@@ -54,6 +54,7 @@ class SGLang(Section):
     args: Annotated[list[str], BeforeValidator(_as_flags), AfterValidator(_refuse_reserved)] = []
     ray_address: Text | None = None
     urls: list[Annotated[str, Field(pattern=r"^https?://[^@\s]+$")]] = []
+    seeded: bool | None = None
     bucket_mib: PositiveFloat = 256
     timeout_seconds: PositiveFloat = 600
     max_restarts: NonNegativeInt = 3

@@ -1,6 +1,7 @@
 """Real updates reach real servers."""
 
 import os
+import time
 
 import psutil
 import pytest
@@ -89,6 +90,32 @@ def test_fifty_syncs_take_no_more_memory_than_five(tmp_path, placement):
     print(used, trainer_growth, model_bytes)
     assert used[-1] - used[4] < model_bytes / 2
     assert trainer_growth < model_bytes
+
+
+def test_requests_in_flight_keep_their_tokens_and_go_on_with_the_new_weights(tiny, tmp_path):
+    path, sampling = tiny("llama"), Sampling(200, temperature=0.3, top_k=2, stop_token_ids=frozenset({EOS}))
+
+    def run(world):
+        old, policy = sharded_model(world, path), sharded_model(world, path)
+        with real_engine(policy, tmp_path, placement="separate", max_restarts=0) as engine:
+            engine.publish(0)
+            learn(make_learner(policy, optim={"lr": 0.01}), oracle.make_samples())
+            start = time.monotonic()
+            generate(engine, world, REQUESTS, sampling)
+            lasts = time.monotonic() - start
+            futures = engine.submit(REQUESTS, sampling)
+            time.sleep(lasts / 4)
+            engine.publish(1)
+            engine.wait(futures, len(futures))
+        completions = [(i, completion) for i, future in enumerate(futures) for completion in future.result()]
+        samples = [Sample("", "", None, {}, i, REQUESTS[i].prompt_ids, c.token_ids) for i, c in completions]
+        return [c for _, c in completions], *(model.logprobs(samples, 0.3) for model in (old, policy))
+
+    completions, *by_version = on_ranks(1, run)[0]
+    assert any(set(completion.versions) == {0, 1} for completion in completions)
+    for i, completion in enumerate(completions):
+        expected = [by_version[version][i][place] for place, version in enumerate(completion.versions)]
+        assert completion.logprobs == pytest.approx(expected, abs=1e-4)
 
 
 def test_engines_as_ray_actors(tiny, tmp_path):

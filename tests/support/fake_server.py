@@ -28,6 +28,7 @@ options, _ = parser.parse_known_args()
 class Fake:
     def __init__(self):
         self.version, self.checksum, self.groups, self.calls = "default", "dummy", {}, itertools.count(1)
+        self.refused = set()
         self.running, self.slots = asyncio.Event(), asyncio.Semaphore(options.slots)
 
     async def handle(self, request):
@@ -38,10 +39,12 @@ class Fake:
             os._exit(1)
         if fault == "hang":
             await asyncio.Event().wait()
-        if fault == "refuse":
+        if fault == "refuse" or request.path in self.refused:
+            self.refused.add(request.path)
             return web.Response(status=400, text="requests are still running")
         if fault == "abort":
-            body["sampling_params"] = [p | {"max_new_tokens": 1} for p in body["sampling_params"]]
+            empty = {"output_ids": [], "meta_info": {"finish_reason": {"type": "abort"}}}
+            return web.json_response([empty] * len(body["input_ids"]))
         action = getattr(self, request.path.strip("/"), None)
         return web.json_response(await action(**body) if action else {})
 

@@ -43,6 +43,7 @@ REFUSED = {
     "rollout.sglang.args": "--log-level=debug",
     "rollout.sglang.ray_address": "auto",
     "rollout.sglang.urls": "['http://127.0.0.1:1']",
+    "rollout.sglang.seeded": "true",
     "rollout.sglang.bucket_mib": "1",
     "rollout.sglang.timeout_seconds": "1",
     "rollout.sglang.max_restarts": "1",

@@ -81,6 +81,8 @@ class BroadcastRoute:
 
         if world.from_leader(settle):
             self.name = None
+            if world.device.type == "cuda":  # a pending broadcast would block the GPU; gloo's ends with the engines
+                self.disconnect()
 
     async def _tell_all(self, call: Callable[[Server], Coroutine[Any, Any, Any]]) -> bool:
         """Returns at the first failure, and signals it to the senders."""
@@ -170,7 +172,10 @@ class BroadcastRoute:
             if tp.size() > 1:
                 dist.reduce(flat, group=tp, group_dst=0)
             if self.is_sender and not problem:
-                sending.append(self.group.broadcast(flat.view(torch.uint8), 0))
+                try:
+                    sending.append(self.group.broadcast(flat.view(torch.uint8), 0))
+                except RuntimeError as error:
+                    problem = f"a weight transfer could not start ({error})"
         for work in sending:
             problem = problem or self._await(work)
         return problem

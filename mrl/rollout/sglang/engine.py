@@ -1,6 +1,7 @@
 """The SGLang engine: the leader talks to the servers, and all ranks send weights and restart what has failed."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from mrl.rollout.engine import Engine, Pending
 from mrl.rollout.reshard.broadcast import BroadcastRoute
 from mrl.rollout.reshard.shared import SharedMemoryRoute
 from mrl.rollout.sglang.fleet import Fleet
+from mrl.rollout.sglang.generation import GroupGeneration
 from mrl.rollout.sglang.pool import Call, Pool
 from mrl.rollout.sglang.server import Server
 from mrl.types import Metrics, Request, Sampling
@@ -32,8 +34,10 @@ class SGLangEngine(Engine):
     ) -> None:
         """The servers start with the first `publish`."""
         self.world, self.options, self.say = model.world, options, say
+        self.tokenizer, self.vocab = tokenizer, model.arch.vocab
+        self.is_seeded = self.world.device.type == "cpu" if options.seeded is None else options.seeded
         self.fleet = Fleet(model, options, logs)
-        self.pool = Pool(self.fleet.count * self.world.is_leader, self.fleet.keys, options.timeout_seconds, tokenizer)
+        self.pool = Pool(self.fleet.count * self.world.is_leader, self.fleet.keys, options.timeout_seconds)
         self.route: SharedMemoryRoute | BroadcastRoute
         if options.is_colocated:
             self.route = SharedMemoryRoute(model, self.pool, options.bucket_mib, self.fleet.neighbours)
@@ -43,7 +47,10 @@ class SGLangEngine(Engine):
         self.restarts = 0
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Pending]:
-        return [self.pool.submit(request, sampling) for request in requests] if self.world.is_leader else []
+        if sampling.fire:
+            sampling = replace(sampling, fire=replace(sampling.fire, top_k=min(sampling.fire.top_k, self.vocab)))
+        groups = (GroupGeneration(request, sampling, self.tokenizer, self.is_seeded) for request in requests)
+        return list(map(self.pool.submit, groups)) if self.world.is_leader else []
 
     def wait(self, futures: Sequence[Pending], count: int) -> None:
         while not self.world.from_leader(lambda: self.pool.wait(futures, count)):
@@ -53,15 +60,18 @@ class SGLangEngine(Engine):
     def publish(self, version: int) -> None:
         if self.version is None:
             self._start(range(self.fleet.count), patience=0)
+            for index, problem in self._failures().items():
+                raise self.fleet.error(index, problem)
         self.version = version
         while True:
-            self._restart_failed()
+            while failures := self._failures():
+                self._restart(failures)
             if self._tell(self._begin) and self._send(version) and self._verify(version) and self._tell(self._end):
                 return
 
     def release_memory(self) -> None:
         if self.options.is_colocated and not self._tell(lambda server: server.admin("/release_memory_occupation")):
-            self.fleet.stop(self.world.from_leader(self.pool.failures))  # it may still hold its memory
+            self.fleet.stop(self._failures())  # it may still hold its memory
 
     def _tell(self, call: Call) -> bool:
         """Whether all servers are well after it."""
@@ -79,7 +89,7 @@ class SGLangEngine(Engine):
 
     def _send(self, version: int) -> bool:
         self.route.send(version)
-        return self.world.from_leader(lambda: not self.pool.failures())
+        return not self._failures()
 
     def _verify(self, version: int) -> bool:
         """SGLang reports success for names that it does not know, so a server's first sync is checked.
@@ -108,22 +118,22 @@ class SGLangEngine(Engine):
         return False
 
     def _start(self, engines: Collection[int], patience: float) -> None:
-        urls = self.fleet.start(engines)
+        urls, problems = self.fleet.start(engines)
         self.route.disconnect()
+        for server in self.pool.servers:
+            server.failure = problems.get(server.index, server.failure)
 
-        def connect() -> dict[int, str]:
-            for index in engines:
-                self.pool.servers[index].failure = None
-            self.pool.on_each(lambda server: _connect_if_new(server, urls, patience)).result()
-            return {index: problem for index, problem in self.pool.failures().items() if index in engines}
+        async def connect(server: Server) -> None:
+            if server.index in urls:
+                await server.connect(urls[server.index], patience)
 
-        for index, problem in self.world.from_leader(connect).items():
-            raise self.fleet.error(index, problem)
+        self._tell(connect)
 
-    def _restart_failed(self) -> None:
+    def _failures(self) -> dict[int, str]:
+        return self.world.from_leader(self.pool.failures)
+
+    def _restart(self, failures: dict[int, str]) -> None:
         """Engines that fail together count as one restart."""
-        if not (failures := self.world.from_leader(self.pool.failures)):
-            return
         index, problem = next(iter(failures.items()))
         if self.restarts == self.options.max_restarts:
             raise self.fleet.error(index, f"{problem}, after {self.restarts} restarts (rollout.sglang.max_restarts)")
@@ -138,8 +148,3 @@ class SGLangEngine(Engine):
     def close(self) -> None:
         self.pool.close()
         self.fleet.close()
-
-
-async def _connect_if_new(server: Server, urls: dict[int, str], patience: float) -> None:
-    if server.index in urls:
-        await server.connect(urls[server.index], patience)

@@ -15,7 +15,7 @@ from mrl.models.sharded import ShardedModel
 from mrl.rollout.sglang.command import plan_launch
 from mrl.rollout.sglang.placement import place, visible_gpus
 from mrl.rollout.sglang.process import ServerProcess
-from mrl.rollout.sglang.requirements import ADMIN_KEY, API_KEY
+from mrl.rollout.sglang.requirements import ADMIN_KEY, API_KEY, check_same_nccl
 
 
 class Hosted(Protocol):
@@ -75,21 +75,19 @@ class Fleet:
         else:
             sites = place(options, world.size, world.local_size, gpus)
             launch = plan_launch(model, options, self.keys, machines)
+            if gpus and not options.is_colocated:
+                check_same_nccl(launch.python)
             self.count, self.neighbours = len(sites), [site.neighbours for site in sites]
             for i, site in enumerate(sites):
                 if site.owner == world.rank:
                     self.mine[i] = ServerProcess(launch, logs / f"engine-{i}.log", visible_gpus(site))
 
-    def start(self, engines: Collection[int]) -> dict[int, str]:
-        """Starts these engines afresh, side by side, and returns their URLs."""
-        mine = {index: server for index, server in self.mine.items() if index in engines}
+    def start(self, engines: Collection[int]) -> tuple[dict[int, str], dict[int, str | None]]:
+        """Starts these engines afresh, side by side. Returns each one's URL, and what went wrong if anything."""
         self.stop(engines)
-        urls = {index: server.start() for index, server in mine.items()}
-        problems = self.world.merge({index: server.wait_until_up() for index, server in mine.items()})
-        for index, problem in problems.items():
-            if problem:
-                raise self.error(index, problem)
-        return self.world.merge(urls)
+        mine = {index: server for index, server in self.mine.items() if index in engines}
+        urls = self.world.merge({index: server.start() for index, server in mine.items()})
+        return urls, self.world.merge({index: server.wait_until_up() for index, server in mine.items()})
 
     def stop(self, engines: Collection[int]) -> None:
         for index in self.mine.keys() & set(engines):

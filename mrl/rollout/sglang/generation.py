@@ -1,5 +1,6 @@
 """One group's responses, from one server."""
 
+import itertools
 import math
 import random
 from typing import TYPE_CHECKING, Any
@@ -17,16 +18,18 @@ if TYPE_CHECKING:
 
 # Long responses are asked for in stretches, so that silence means a hang, and a crash loses little.
 STRETCH_TOKENS = 1024
+MAX_EMPTY_ABORTS = 3
 
 
 class GroupGeneration:
     def __init__(
-        self, server: Server, request: Request, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase"
+        self, request: Request, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase", seeded: bool
     ) -> None:
-        self.server, self.request, self.sampling, self.tokenizer = server, request, sampling, tokenizer
+        self.request, self.sampling, self.tokenizer, self.seeded = request, sampling, tokenizer, seeded
         self.completions = [Completion() for _ in request.seeds]
 
-    async def run(self) -> list[Completion]:
+    async def run(self, server: Server) -> list[Completion]:
+        self.server = server
         if self.sampling.fire:
             await self._start_hot(self.sampling.fire)
         while unfinished := [
@@ -39,6 +42,8 @@ class GroupGeneration:
                 }
             )
             for (completion, _), reply in zip(unfinished, replies, strict=True):
+                if not reply["output_ids"]:
+                    continue
                 meta = reply["meta_info"]
                 versions = [
                     int(span["version"]) for span in meta["weight_versions"] for _ in range(span["start"], span["end"])
@@ -50,14 +55,16 @@ class GroupGeneration:
 
     async def _ask(self, body: dict[str, Any]) -> list[Any]:
         """Replies of which at least one holds a token. An aborted request keeps those that it has."""
-        while True:
+        for attempt in itertools.count(1):
             replies = await self.server.generate(body | {"return_logprob": True})
             if any(reply["output_ids"] for reply in replies):
-                return replies
+                break
             reason = replies[0]["meta_info"]["finish_reason"]
             if reason["type"] != "abort":
                 raise UserError(f"SGLang returned no tokens ({reason}); raise --context-length or --max-total-tokens")
-            self.server.fail(f"it aborted a request ({reason.get('message')})")
+            if attempt % MAX_EMPTY_ABORTS == 0:
+                self.server.fail(f"it keeps aborting a request ({reason.get('message')})")
+        return replies
 
     async def _start_hot(self, fire: Fire) -> None:
         """SGLang's own hot draw would report neither the policy's log-prob nor the sampler's.
@@ -83,7 +90,7 @@ class GroupGeneration:
             "top_p": sampling.top_p,
             "stop_token_ids": sorted(sampling.stop_token_ids),
             "stop": list(sampling.stop_strings),
-            "sampling_seed": seed,
+            "sampling_seed": seed if self.seeded else None,
         }
 
     def _append(self, completion: Completion, token: int, logprob: float | None, version: int) -> None:

@@ -5,17 +5,14 @@ import resource
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import aiohttp
 
 from mrl.rollout.engine import Pending
 from mrl.rollout.sglang.generation import GroupGeneration
 from mrl.rollout.sglang.server import Server, ServerFailed
-from mrl.types import Completion, Request, Sampling
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from mrl.types import Completion
 
 Call = Callable[[Server], Coroutine[Any, Any, Any]]
 WATCH_SECONDS = 0.5
@@ -24,8 +21,7 @@ WATCH_SECONDS = 0.5
 class Pool:
     """On ranks other than the leader it has no servers."""
 
-    def __init__(self, count: int, keys: dict[str, str], timeout: float, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, count: int, keys: dict[str, str], timeout: float) -> None:
         self.news = threading.Event()
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a connection per group in flight
@@ -44,18 +40,18 @@ class Pool:
             for server in self.servers:
                 server.fail_if_stalled()
 
-    def submit(self, request: Request, sampling: Sampling) -> Pending:
-        future = self.start(self._generate(request, sampling))
+    def submit(self, group: GroupGeneration) -> Pending:
+        future = self.start(self._generate(group))
         future.add_done_callback(lambda _: self.news.set())
         return future
 
-    async def _generate(self, request: Request, sampling: Sampling) -> list[Completion]:
+    async def _generate(self, group: GroupGeneration) -> list[Completion]:
         server = min(self.servers, key=lambda server: (bool(server.failure), server.load))
-        server.load += len(request.seeds)
+        server.load += len(group.completions)
         try:
-            return await GroupGeneration(server, request, sampling, self.tokenizer).run()
+            return await group.run(server)
         finally:
-            server.load -= len(request.seeds)
+            server.load -= len(group.completions)
 
     def wait(self, futures: Sequence[Pending], count: int) -> bool:
         """True once that many are done; False as soon as a server has failed."""

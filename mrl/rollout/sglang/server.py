@@ -134,10 +134,21 @@ class Server:
     async def end_update(self) -> None:
         await self.admin("/end_weight_update")
         self.is_updating = False
-        await self.admin(f"/flush_cache?timeout={FLUSH_SECONDS}")  # cached prefixes came from the old weights
+        await self._flush_cache()
         await self.admin("/continue_generation")
         self.last_progress = time.monotonic()
         self.is_serving.set()
+
+    async def _flush_cache(self) -> None:
+        """Cached prefixes came from the old weights. SGLang's own `timeout` would wait for the paused requests too."""
+        deadline = time.monotonic() + min(FLUSH_SECONDS, self.timeout)
+        while True:
+            try:
+                return await self._call("/flush_cache", {}, ADMIN_KEY, self.timeout)
+            except Refused as error:
+                if time.monotonic() > deadline:
+                    raise ServerFailed(f"a request never drained: {error}") from None
+                await asyncio.sleep(0.1)
 
     async def checksums(self) -> dict[str, list[str]]:
         """Each tensor's checksum on each rank."""

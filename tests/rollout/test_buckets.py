@@ -1,0 +1,33 @@
+"""Index-valued weights, from each trainer layout into buckets."""
+
+import torch
+import torch.distributed as dist
+
+from mrl.rollout.reshard.buckets import Buffers, bucket_size, into_buckets, stage_slots
+from tests.models.test_weights import LAYOUTS
+from tests.support.ranks import on_ranks
+from tests.support.sharded import sharded_model
+from tests.support.tiny import load_hf
+
+MIB = 0.01
+
+
+def assemble(model):
+    buckets = into_buckets([slot for stage in stage_slots(model) for slot in stage], model, MIB)
+    assert all(len(bucket) == 1 or 4 * bucket_size(bucket) <= MIB * 2**20 for bucket in buckets)
+    buffers, tensors = Buffers(model, buckets), {}
+    for index, bucket in enumerate(buckets):
+        dist.all_reduce(flat := buffers.fill(index, bucket, model.groups.mp), group=model.groups.mp)
+        parts = flat.clone().split([slot.size for slot in bucket])
+        tensors |= {slot.name: part.view(slot.shape) for slot, part in zip(bucket, parts, strict=True)}
+    assert sum(map(len, buffers.held.values())) <= 2 * max(map(bucket_size, buckets))
+    return tensors
+
+
+def test_buckets_hold_each_whole_tensor(tiny, tmp_path):
+    model, start = load_hf(tiny("qwen2")), 0
+    for parameter in model.parameters():
+        parameter.data = torch.arange(start, start := start + parameter.numel()).float().view_as(parameter)
+    model.save_pretrained(tmp_path)
+    for found in on_ranks(4, lambda world: [assemble(sharded_model(world, str(tmp_path), **x)) for x in LAYOUTS])[-1]:
+        torch.testing.assert_close(found, dict(model.state_dict()), atol=0, rtol=0)
