@@ -1,7 +1,9 @@
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
-INSTALL := $(UV) pip install --quiet --constraint constraints.txt
+INSTALL := $(UV) pip install --quiet --compile-bytecode --constraint constraints.txt
 RANKS ?= 1
+# Without cached bytecode, each of the many processes that tests start takes three times as long to import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test sglang-cpu test-stack test-install lint bench bench-sglang constraints
 

@@ -67,5 +67,7 @@ class HollowImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             register_seed_hash()
 
 
+sys.dont_write_bytecode = False  # or each start compiles SGLang anew
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
+os.environ["SGLANG_NCCL_SO_PATH"] = os.devnull  # with NCCL at hand, TP would ask for a GPU
 sys.meta_path.insert(0, HollowImporter())

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from mrl.types import Request, Sample, Sampling
+from tests.stack.test_runs import wait_until_gone
 from tests.support import oracle
 from tests.support.ranks import on_ranks
 from tests.support.sglang import generate, real_engine
@@ -131,7 +132,10 @@ def test_engines_as_ray_actors(tiny, tmp_path):
             policy = sharded_model(world, path)
             with real_engine(policy, tmp_path, ray_address=cluster.address_info["gcs_address"]) as engine:
                 found = gaps(policy, engine)
+                (server,) = (p for p in psutil.Process().children(recursive=True) if "--model-path" in p.cmdline())
+                orphans = [server, *server.children(recursive=True)]
                 ray.kill(engine.fleet.mine[0].actor)
+                wait_until_gone(orphans)
                 return found + gaps(policy, engine), engine.restarts
         finally:
             ray.shutdown()

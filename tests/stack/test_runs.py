@@ -24,6 +24,10 @@ def wait_for(condition, seconds=240):
         time.sleep(0.05)
 
 
+def wait_until_gone(processes):
+    wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes), 10)
+
+
 @pytest.fixture
 def start(project):
     """Starts a run, and returns torchrun's process once the first step is logged."""
@@ -84,4 +88,4 @@ def test_no_server_outlives_a_killed_trainer_even_if_it_is_frozen(start):
     theirs = [server, *server.children(recursive=True)]
     server.suspend()
     trainer.kill()
-    wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in theirs), 10)
+    wait_until_gone(theirs)

@@ -21,7 +21,8 @@ BOOTSTRAP = (
     "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
 )
 # Its input closes when the owner does, however that ends. It then kills its process group: the server's.
-KEEPER = ["sh", "-c", "read _; kill -s KILL 0"]
+# It detaches itself, since Ray kills the children of an actor that ends, and not their children.
+KEEPER = ["sh", "-c", "exec 3<&0; (read _ <&3; kill -s KILL 0) &"]
 
 
 @dataclass(frozen=True)
@@ -90,5 +91,6 @@ class ServerProcess:
         keeper, self.keeper = self.keeper, None
         if keeper:
             keeper.communicate()
+            self.server.kill()
             self.server.wait()
             self.scratch.cleanup()
