@@ -20,7 +20,7 @@ from mrl.rollout.reshard.shared import serialize
 from mrl.rollout.sglang.engine import SGLangEngine
 from workloads import MODEL
 
-REPEATS = 7
+REPEATS = 5
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--python", default=str(Path(__file__).parents[1] / ".venv-sglang/bin/python"))

@@ -26,7 +26,7 @@ TRAINER_ONLY = (
 COLOCATED_GPU_FLAGS = "--enable-memory-saver --mem-fraction-static 0.75"
 CPU_FLAGS = (
     "--device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
-    "--disable-overlap-schedule --skip-server-warmup --max-total-tokens 16384"
+    "--disable-overlap-schedule --sleep-on-idle --skip-server-warmup --max-total-tokens 16384"
 )
 
 

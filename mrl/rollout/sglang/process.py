@@ -55,6 +55,7 @@ class ServerProcess:
         if self.gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = self.gpus
         self.keeper = subprocess.Popen(KEEPER, stdin=subprocess.PIPE, process_group=0)
+        self.keeper.wait()
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
             self.server = subprocess.Popen(
@@ -90,7 +91,8 @@ class ServerProcess:
     def stop(self) -> None:
         keeper, self.keeper = self.keeper, None
         if keeper:
-            keeper.communicate()
+            assert keeper.stdin
+            keeper.stdin.close()
             self.server.kill()
             self.server.wait()
             self.scratch.cleanup()
