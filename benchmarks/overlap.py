@@ -16,7 +16,7 @@ from tests.support.sglang import fake_python
 from tests.support.tiny import save_model
 
 STEPS, WARM_STEPS, SLOTS = 20, 4, 16
-TOKEN_SECONDS = {"slow engine": 0.02, "fast engine": 0.002}
+TOKEN_SECONDS = {"as slow as the trainer": 0.02, "ten times faster": 0.002}
 TRAINER_PHASES = ("train_seconds", "optimizer_seconds")
 
 

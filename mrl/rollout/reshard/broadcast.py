@@ -135,10 +135,11 @@ class BroadcastRoute:
             store = dist.PrefixStore(prefix, store)
         try:
             if device.type == "cuda":
-                # Its watchdog ends the process at a time-out, so `_await` keeps the time.
-                self.group = dist.ProcessGroupNCCL(store, 0, size, PATIENCE)
+                options: Any = dist.ProcessGroupNCCL.Options()
+                options._timeout = PATIENCE  # its watchdog would end the process, so `_await` keeps the time
+                self.group = dist.ProcessGroupNCCL(store, 0, size, options)
             else:
-                options = dist.ProcessGroupGloo._Options()
+                options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
                 options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
                 options._timeout = timedelta(seconds=self.timeout)
                 self.group = dist.ProcessGroupGloo(store, 0, size, options)

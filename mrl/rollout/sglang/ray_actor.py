@@ -1,5 +1,6 @@
 """A server on a Ray cluster, with the interface of a local one."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from mrl.rollout.sglang.process import START_SECONDS, Launch, ServerProcess
 def join_cluster(address: str, gpus: int) -> list[str]:
     """Returns the cluster's machines."""
     try:
-        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level="ERROR")
+        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise UserError(
             f"cannot join Ray at {address} ({first_line(error)}); check rollout.sglang.ray_address"
