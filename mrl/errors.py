@@ -10,8 +10,9 @@ class UserError(ValueError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
-    nearest = get_close_matches(name, names, n=1)
-    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(names)}"
+    folded = {candidate.casefold(): candidate for candidate in names}
+    nearest = get_close_matches(name.casefold(), folded, n=1)
+    return f"did you mean '{folded[nearest[0]]}'?" if nearest else f"choose from: {', '.join(names)}"
 
 
 def first_line(error: BaseException) -> str:

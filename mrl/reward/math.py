@@ -20,6 +20,7 @@ from mrl.types import Sample
 MAX_WORKERS = 16
 GSM8K_MARK = re.compile(r"^.*(?<!#)####[ \t]*(\S[^\n]*)\s*\Z", re.DOTALL)
 DELIMITED_LATEX = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
+THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}\b)")
 NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*\$?(-?\d[\d,./]*?)\.?[ \t]*$", re.MULTILINE)
 
@@ -29,7 +30,7 @@ def reference_texts(answer: Any) -> tuple[str, ...]:
     if isinstance(answer, list):
         return tuple(text for item in answer for text in reference_texts(item))
     text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
-    text = GSM8K_MARK.sub(r"\1", text)
+    text = THOUSANDS_SPACE.sub("", GSM8K_MARK.sub(r"\1", text))
     return (text if DELIMITED_LATEX.search(text) else f"\\boxed{{{text}}}",)
 
 

@@ -59,7 +59,7 @@ def test_rows_may_mix_types_and_hold_messages(tmp_path):
         ("a.jsonl", '{"prompt": "\\ud83d", "answer": 1}', "line 1: 'prompt' must be text"),
         ("a.json", json.dumps([*ROWS, {"prompt": "x", "answer": None}]), "row 3: 'answer' is empty"),
         ("a.jsonl", '{"question": "x"}', "no column 'prompt'.*'question'.*data.prompt_key"),
-        ("a.jsonl", '{"prompt": "x", "Answer": 1}', "did you mean 'Answer'.*data.answer_key"),
+        ("a.jsonl", '{"prompt": "x", "ANSWER": 1}', "did you mean 'ANSWER'.*data.answer_key"),
         ("a.csv", 'prompt,answer\n"a\nb",1\nc,1,000\n', "line 4: 3 cells"),
         ("a.csv", 'prompt,answer\n"open,1\nb,2\n', "line 2: invalid CSV"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns named 'answer'"),
