@@ -14,6 +14,9 @@ def run_training(config: Config) -> None:
     if config.rollout.engine == "sglang":
         # SGLang turns this off unless it is set, and both ends of a NCCL broadcast must agree.
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+    if config.rollout.max_staleness:
+        # On CPUs, trainer and engines then share cores, and a spinning thread takes one from the other side.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with ExitStack() as cleanup:
         reporter = cleanup.enter_context(Reporter(config, prepare(config, cleanup))) if is_leader() else None
 
