@@ -133,7 +133,9 @@ def test_ranks_with_little_or_no_work_finish(tiny):
 
 
 def test_bf16_is_close(tiny):
-    check_all(2, [Case(tiny("qwen2"), {"tp": 2}, precision="bf16")], tolerance=0.1)
+    # Unweighted, as weights against the samples' made-up log-probs would differ between the two precisions.
+    case = Case(tiny("qwen2"), {"tp": 2}, precision="bf16", mismatch={"correction": "none"}, weigh=torch.ones_like)
+    check_all(2, [case], tolerance=0.1)
 
 
 @pytest.mark.parametrize("updates", [1, 2])
