@@ -4,21 +4,17 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from mrl_kernels.matmul import operand, wide_dtype
+from mrl.models.block_attention import Block, block_attention, plan_blocks
 
-SHORT_RESPONSE = 512
-# On a CPU, each backward call of the bf16 kernel has a cost of its own that doubles that of a short segment.
-SHORT_SEGMENT = 256
 # Not in torch 2.11.
 VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
@@ -51,12 +47,11 @@ class SharedPromptAttention:
         self.lengths = [segment.length for segment in segments]
         self.asking = asking or range(len(segments))
         self.query_lengths = [self.lengths[i] for i in self.asking]
-        self.masks: dict[tuple[int, int], Tensor] = {}
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if queries.is_cuda and queries.dtype != torch.float32:
             return self.fused(queries, keys, values, _te_kernel if HAVE_TE else _flash_kernel)
-        return self.by_segment(queries, keys, values)
+        return self.by_block(queries, keys, values)
 
     def fused(self, queries: Tensor, keys: Tensor, values: Tensor, kernel: Callable[..., Tensor]) -> Tensor:
         """One call of a kernel that masks causally from the bottom right."""
@@ -76,56 +71,22 @@ class SharedPromptAttention:
             max_keys=max(key_lengths),
         )
 
-    def by_segment(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    @cached_property
+    def blocks(self) -> list[Block]:
+        starts = [0, *accumulate(self.lengths)]
+        contexts = (tuple((starts[j], starts[j] + n) for j, n in self.segments[i].context) for i in self.asking)
+        asked = ((starts[i], starts[i + 1], context) for i, context in zip(self.asking, contexts, strict=True))
+        return plan_blocks(asked, self.device)
+
+    def by_block(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """For CPUs and float32, which the variable-length kernels do not serve."""
-        dtype = queries.dtype
-        if queries.is_cpu and max(self.lengths) <= SHORT_SEGMENT:
-            queries, keys, values = (x.to(wide_dtype(x)) for x in (queries, keys, values))
-        k, v = (_by_head(x, self.lengths) for x in (keys, values))
-        outputs = []
-        for i, q in zip(self.asking, _by_head(queries, self.query_lengths), strict=True):
-            if context := self.segments[i].context:
-                seen = (torch.cat([*(_first(x[j], n) for j, n in context), x[i]], 2) for x in (k, v))
-                output = self._after_prompt(q, *seen)
-            else:
-                output = _sdpa(q, k[i], v[i], is_causal=True)
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs).to(dtype)
-
-    def _after_prompt(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        length, seen = queries.shape[2], keys.shape[2]
-        prompt = seen - length
-        # A mask skips no blocks, so for a long response idle queries in the prompt's place cost less.
-        if length > max(prompt, SHORT_RESPONSE):
-            return _sdpa(F.pad(queries, (0, 0, prompt, 0)), keys, values, is_causal=True)[:, :, prompt:]
-        if (length, seen) not in self.masks:
-            self.masks[length, seen] = queries.new_full((length, seen), -torch.inf).triu_(prompt + 1)
-        return _sdpa(queries, keys, values, attn_mask=self.masks[length, seen])
-
-
-def _by_head(tokens: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-    return operand(tokens).transpose(0, 1)[None].split(lengths, 2)
-
-
-def _first(segment: Tensor, tokens: int) -> Tensor:
-    """A slice of everything would still cost a copy in the backward pass."""
-    return segment if tokens == segment.shape[2] else segment[:, :, :tokens]
-
-
-def _repeat_heads(tensor: Tensor, heads: int, dim: int) -> Tensor:
-    return tensor.repeat_interleave(heads // tensor.shape[dim], dim)
-
-
-def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, **mask: Any) -> Tensor:
-    if queries.is_cuda:  # CUDA's float32 kernel has no grouped heads, and its fallback holds whole score matrices
-        keys, values = (_repeat_heads(x, queries.shape[1], 1) for x in (keys, values))
-    return F.scaled_dot_product_attention(queries, keys, values, enable_gqa=queries.is_cpu, **mask)
+        return block_attention(queries, keys, values, self.blocks)
 
 
 def _flash_kernel(queries: Tensor, keys: Tensor, values: Tensor, batch: Varlen) -> Tensor:
     grouped: dict[str, Any] = {"enable_gqa": True} if VARLEN_HAS_GQA else {}
     if not grouped:
-        keys, values = (_repeat_heads(x, queries.shape[1], 1) for x in (keys, values))
+        keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     bounds = batch.query_bounds, batch.key_bounds, batch.max_queries, batch.max_keys
     output = varlen_attn(queries, keys, values, *bounds, window_size=(-1, 0), **grouped)
     assert isinstance(output, Tensor)

@@ -46,6 +46,8 @@ def build_chunks(
     if arch.head and chunks[-1].post_process:
         chunks[-1].output_layer = ScalarHead(arch.head, config.params_dtype, device)
     for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
+        # For a tied head that returns a gradient, Megatron makes one of the whole table. mrl's adds to main_grad.
+        parameter.zero_out_wgrad = False
         if ".router." in name:
             parameter.data = parameter.data.to(device)  # Megatron leaves it on the host until its first use
         if ".experts." in name:

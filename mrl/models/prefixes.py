@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from mrl.models.attention import Segment, SharedPromptAttention
+from mrl.models.budgets import KEY_BUDGETS
 
 Ids = list[int]
-# GPU attention gathers each sequence's keys whole, so their total is bounded too, at this many budgets.
-KEY_BUDGETS = 16
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,13 @@ from mrl.config.model import ModelOptions, Parallel
 from mrl.models.architecture import Architecture
 from mrl.models.attention import Attend
 from mrl.models.batching import Cadence, plan_micro_batches
+from mrl.models.budgets import forward_budget, training_budget
 from mrl.models.context_parallel import BLOCKS_PER_RANK, split_pack
 from mrl.models.decoding import DecodingStage
 from mrl.models.gpt import build_chunks
 from mrl.models.graphs import Graphs
 from mrl.models.layers import AttentionInputs, Rotary
+from mrl.models.packed_weights import PackedWeights
 from mrl.models.packing import Pack, pack
 from mrl.models.precision import check_precision, row_multiple
 from mrl.models.prefixes import Ids, PrefixPack, pack_prefixes, plan_prefix_packs
@@ -31,12 +33,7 @@ from mrl.parallel.groups import new_groups
 from mrl.parallel.world import World
 from mrl.types import Sample
 from mrl_kernels import linear_logprobs
-from mrl_kernels.matmul import linear, wide_linear
-
-# A CPU is as fast on small micro-batches, and they hold fewer activations.
-DEFAULT_MICRO_BATCH_TOKENS = {"cuda": 8192, "cpu": 896}
-# Without a backward pass no activations are kept, and a larger pack shares more.
-FORWARD_TOKENS = {"cuda": 16384, "cpu": 2048}
+from mrl_kernels.matmul import cpu_has_bf16, linear, wide_linear
 
 # On the last stage: (the micro-batch's samples as indices, its pack, hidden[N,H] at the pack's predictors).
 # To train, it returns the loss's gradient at those hidden states. It must leave out rows that the pack does not hold.
@@ -69,7 +66,9 @@ class ShardedModel:
             from mrl.models.fp8 import Fp8Layers
 
             self.fp8 = Fp8Layers(self.chunks, self.groups, world.device)
-        self.decoding = [DecodingStage(arch, c, self.groups, self.fp8.linear if self.fp8 else linear) for c in keyed]
+        self.copies = self.fp8 or (PackedWeights() if world.device.type == "cpu" and cpu_has_bf16() else None)
+        product = self.copies.linear if self.copies else linear
+        self.decoding = [DecodingStage(arch, chunk, self.groups, product) for chunk in keyed]
         if world.device.type != "meta":
             self._load(Pretrained(arch))
 
@@ -105,19 +104,15 @@ class ShardedModel:
         return self.pad_multiple * (BLOCKS_PER_RANK * self.parallel.cp if self.parallel.cp > 1 else 1)
 
     def token_budget(self, longest_prompt: int) -> int:
-        """For the context-parallel ranks together. Left to itself, it lets responses share even a long prompt."""
-        default = DEFAULT_MICRO_BATCH_TOKENS[self.world.device.type] * self.parallel.cp
-        tokens = (
-            self.micro_batch_tokens * self.parallel.cp if self.micro_batch_tokens else max(default, 2 * longest_prompt)
-        )
+        tokens = training_budget(self.micro_batch_tokens, self.world.device.type, self.parallel.cp, longest_prompt)
         return tokens // self.training_multiple * self.training_multiple
 
     def forward_budget(self, longest: int) -> int:
-        return self.micro_batch_tokens or max(FORWARD_TOKENS[self.world.device.type], 2 * longest)
+        return forward_budget(self.micro_batch_tokens, self.world.device.type, longest)
 
     def one_pass(self, backward: bool = False) -> AbstractContextManager[None]:
         """Around all uses of the layers. The weights must not change within it."""
-        return self.fp8.one_pass(backward) if self.fp8 else nullcontext()
+        return self.copies.one_pass(backward) if self.copies else nullcontext()
 
     def _stage(self, chunk: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """A chunk's layers. The model's last chunk returns every token's final hidden state, as [T,H]."""

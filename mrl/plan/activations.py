@@ -7,6 +7,7 @@ from functools import cache
 from mrl.config.model import Parallel
 from mrl.errors import UserError
 from mrl.models.batching import Cadence, plan_micro_batches
+from mrl.models.budgets import KEY_BUDGETS, attention_block, forward_budget, training_budget
 from mrl.plan import defaults
 from mrl.plan.hardware import GIB
 from mrl.plan.job import Batch, Job, Role
@@ -28,10 +29,8 @@ class Pack:
 
 
 def token_budget(job: Job, role: Role) -> int:
-    """For the context-parallel ranks together."""
-    cp, given = role.parallel.cp, job.config.model.micro_batch_tokens
-    automatic = max(defaults.MICRO_BATCH_TOKENS[job.cluster.device] * cp, 2 * job.lengths.longest_prompt)
-    return given * cp if given else automatic
+    given = job.config.model.micro_batch_tokens
+    return training_budget(given, job.cluster.device, role.parallel.cp, job.lengths.longest_prompt)
 
 
 def replica_tokens(job: Job, role: Role, response: int) -> tuple[float, int]:
@@ -96,7 +95,7 @@ class _Widths:
 
 
 def _is_fused(job: Job, role: Role) -> bool:
-    """Whether attention takes a pack in one call, and not a segment at a time."""
+    """Whether attention takes a pack in one call, and not a block at a time."""
     return job.cluster.device == "cuda" and role.precision != "fp32"
 
 
@@ -107,16 +106,22 @@ def _kept_by_layer(job: Job, role: Role, pack: Pack) -> float:
     # FP8 keeps its own copy of each, in one byte. Otherwise attention's output is the next layer's input too.
     linear_inputs = linear_inputs / 2 + w.queries if role.precision == "fp8" else linear_inputs
     normed = 2 * w.hidden + (w.queries + w.keys) * role.arch.qk_norm
-    # A segment at a time, attention also keeps its pieces of output, and the projection that its values are part of.
-    pieces = 0 if _is_fused(job, role) else 2 * w.queries + 3 * w.keys * role.parallel.cp
-    each = linear_inputs + normed + w.queries + pieces + 2 * w.mlp + w.router
-    return pack.tokens * each + pack.keys * 2 * w.keys
+    each = linear_inputs + normed + w.queries + 2 * w.mlp + w.router
+    return pack.tokens * each + _held_keys(job, role, pack) * 2 * w.keys
+
+
+def _held_keys(job: Job, role: Role, pack: Pack) -> float:
+    return pack.keys if _is_fused(job, role) else pack.tokens * role.parallel.cp
 
 
 def _attending(job: Job, role: Role, pack: Pack) -> float:
-    w = _Widths(role)
-    gathered = pack.keys if _is_fused(job, role) else pack.tokens
-    return pack.tokens * (4 * w.queries + 3 * w.keys * role.parallel.cp) + gathered * 2 * w.keys
+    w, longest = _Widths(role), job.lengths.longest_prompt + job.lengths.longest_response
+    # A block's scores, their softmax and its gradient.
+    scores = (
+        0 if _is_fused(job, role) else 12 * role.arch.heads // role.parallel.tp * attention_block(longest) * longest
+    )
+    each = 4 * w.queries + 3 * w.keys * role.parallel.cp
+    return pack.tokens * each + _held_keys(job, role, pack) * 2 * w.keys + scores
 
 
 def _forward_through_layer(job: Job, role: Role, pack: Pack) -> float:
@@ -171,10 +176,9 @@ def prompts_per_replica(job: Job, role: Role, batch: Batch) -> int:
 
 def reading_bytes(job: Job, role: Role, batch: Batch, prompts: int) -> float:
     """A forward pass over prompts that are packed as a prefix tree."""
-    automatic = max(defaults.FORWARD_TOKENS[job.cluster.device], 2 * batch.longest_prompt)
-    budget = job.config.model.micro_batch_tokens or automatic
+    budget = forward_budget(job.config.model.micro_batch_tokens, job.cluster.device, batch.longest_prompt)
     tokens = max(min(budget, prompts * (batch.longest_prompt - batch.shared)), batch.longest_prompt)
-    keys = min(defaults.KEY_BUDGETS * budget, tokens * batch.prompt / (batch.prompt - batch.shared))
+    keys = min(KEY_BUDGETS * budget, tokens * batch.prompt / (batch.prompt - batch.shared))
     return _forward_through_layer(job, role, Pack(tokens, keys))
 
 

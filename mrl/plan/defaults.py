@@ -1,9 +1,6 @@
 """Sizes that are fixed in modules which import torch. tests/plan/test_state.py holds each to its source."""
 
-MICRO_BATCH_TOKENS = {"cuda": 8192, "cpu": 896}
-FORWARD_TOKENS = {"cuda": 16384, "cpu": 2048}
 LOGIT_CHUNK_ELEMENTS = {"cuda": 2**28, "cpu": 2**24}
-KEY_BUDGETS = 16
 OPTIMIZER_SLICE_ELEMENTS = 2**25
 COLOCATED_MEMORY_FRACTION = 0.75
 CPU_ENGINE_TOKENS = 16384

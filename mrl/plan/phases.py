@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from mrl.models.budgets import PACKED_BYTES
 from mrl.plan import activations, defaults
 from mrl.plan.hardware import GIB
 from mrl.plan.job import Batch, Job, Role
@@ -59,11 +60,14 @@ def _weights(job: Job, role: Role, rank: int) -> Phase:
     return Phase("", exact={f"{role.name} weights": rank_state(role, rank, job.cluster.ranks).weights.nbytes})
 
 
+def _matrices(job: Job, role: Role, rank: int) -> int:
+    layout = role.parallel
+    return layer_sizes(role.arch, layout.tp, layout.ep).matrices * role.layers(role.stage(rank, job.cluster))
+
+
 def _pass(job: Job, role: Role, rank: int, nbytes: float, *, backward: bool = False) -> Phase:
     """Activations, and for as long as a pass lasts each matrix in FP8, with its transpose for going backward."""
-    layout = role.parallel
-    matrices = layer_sizes(role.arch, layout.tp, layout.ep).matrices * role.layers(role.stage(rank, job.cluster))
-    estimated: Parts = {"FP8 copies": matrices * (1 + backward) * (role.precision == "fp8")}
+    estimated: Parts = {"FP8 copies": _matrices(job, role, rank) * (1 + backward) * (role.precision == "fp8")}
     return Phase("", estimated=estimated | {"activations": nbytes * (1 + FRAGMENTATION * bool(job.cluster.local_gpus))})
 
 
@@ -168,7 +172,11 @@ def _writing(job: Job, role: Role, name: str, resident: Phase, batch: Batch, ran
     cache, working = activations.decoding_bytes(job, role, batch, role.stage(rank, job.cluster))
     layout = f"{role.key}parallel.tp" if role.entry else "parallel.tp"
     phase = Phase(name, f"lower {role.key}embedded.cache_gib or {role.key}embedded.max_rows, or raise {layout}")
-    return phase + resident + Phase("", estimated={"KV cache": cache}) + _pass(job, role, rank, working)
+    is_packed = not job.cluster.local_gpus and job.cluster.auto_precision == "bf16"
+    packed = min(_matrices(job, role, rank) * role.itemsize, PACKED_BYTES) * is_packed
+    return (
+        phase + resident + Phase("", estimated={"KV cache": cache, "buffers": packed}) + _pass(job, role, rank, working)
+    )
 
 
 def serving(job: Job, role: Role, batch: Batch, rank: int) -> Phase:

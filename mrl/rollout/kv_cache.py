@@ -1,7 +1,7 @@
 """The embedded engine's keys and values: a prompt's once for its group, and each response's in a row of its own."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +14,9 @@ from mrl.models.graphs import Graphs, bucket
 from mrl.models.prefixes import PrefixPack
 from mrl.models.sharded import ShardedModel
 from mrl_kernels import uses_triton
+from mrl_kernels.matmul import operand
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,7 @@ def bytes_per_token(model: ShardedModel) -> int:
     """On the fullest stage, so that all ranks size their caches alike."""
     arch = model.arch
     layers = max(arch.stage_layers(model.parallel.pp, model.parallel.vpp))
-    return layers * 2 * _local_kv_heads(model) * arch.head_dim * model.dtype.itemsize
-
-
-def _local_kv_heads(model: ShardedModel) -> int:
-    return max(1, model.arch.kv_heads // model.groups.tp.size())
+    return layers * 2 * arch.local_kv_heads(model.parallel.tp) * arch.head_dim * model.dtype.itemsize
 
 
 class KVCache:
@@ -40,7 +39,8 @@ class KVCache:
         self.device, self.heads = model.world.device, model.arch.heads // model.groups.tp.size()
 
         def allocate(count: int, tokens: int) -> Tensor:
-            size = (sum(map(len, model.layers)), 2, count, _local_kv_heads(model), tokens, model.arch.head_dim)
+            kv_heads = model.arch.local_kv_heads(model.parallel.tp)
+            size = (sum(map(len, model.layers)), 2, count, kv_heads, tokens, model.arch.head_dim)
             return torch.zeros(size, dtype=model.dtype, device=self.device)
 
         self.prompts = allocate(shape.slots, shape.prompt_tokens)
@@ -108,22 +108,21 @@ class KVCache:
         seat_index = ((row_slot[:, None] * kv_heads + head) * width + row_seat[:, None]).flatten()
         newest_index = ((row * kv_heads + head) * capacity + row_length[:, None] - 1).flatten()
 
-        def times_prompt(by_row: Tensor, by_slot: Tensor) -> Tensor:
+        def times_prompt(product: Product, by_row: Tensor, by_slot: Tensor) -> Tensor:
             share, inner = by_row.shape[2:]
             grouped = by_row.new_zeros(slot_count * kv_heads * width, share, inner)
             grouped.index_copy_(0, seat_index, by_row.flatten(0, 1))
-            product = _product(grouped.view(slot_count, kv_heads, -1, inner), by_slot)
-            return product.view(len(grouped), share, -1).index_select(0, seat_index).view(rows, kv_heads, share, -1)
+            found = product(grouped.view(slot_count, kv_heads, -1, inner), by_slot)
+            return found.view(len(grouped), share, -1).index_select(0, seat_index).view(rows, kv_heads, share, -1)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             stacked[layer].index_copy_(1, newest_index, torch.stack([keys, values]).flatten(1, 2))
             (own_keys, own_values), (prompt_keys, prompt_values) = own[layer], prompts[layer]
             shared = queries.unflatten(1, (kv_heads, -1))
-            # Scores stay in float32, as in the training pass: Qwen2's are too large for bf16 to tell apart.
-            scores = torch.cat([times_prompt(shared, prompt_keys.mT), _product(shared, own_keys.mT)], -1)
+            scores = torch.cat([times_prompt(_scores, shared, prompt_keys), _scores(shared, own_keys)], -1)
             weights = torch.add(unseen, scores, alpha=queries.shape[2] ** -0.5).softmax(-1).to(queries.dtype)
             on_prompt, on_own = weights.split([prompt_tokens, own_tokens], -1)
-            output = times_prompt(on_prompt, prompt_values).add_(_product(on_own, own_values))
+            output = times_prompt(_mix, on_prompt, prompt_values).add_(_mix(on_own, own_values))
             return output.flatten(1, 2).to(queries.dtype)
 
         return attend
@@ -133,5 +132,10 @@ def _mask(lengths: Tensor, size: int) -> Tensor:
     return torch.where(torch.arange(size, device=lengths.device) < lengths[:, None], 0.0, -torch.inf)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    return left.float() @ right.float()
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """In float32, as in the training pass: Qwen2's are too large for bf16 to tell apart."""
+    return queries.float() @ keys.float().mT
+
+
+def _mix(weights: Tensor, values: Tensor) -> Tensor:
+    return operand(weights) @ operand(values)

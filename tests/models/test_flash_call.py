@@ -29,4 +29,4 @@ def test_it_attends_as_the_cpu_does_and_repeats_heads_only_if_it_must(grouped):
         mock.patch.object(torch.ops.aten, "_flash_attention_forward", flash),
     ):
         found = pack.fused(*heads, attention._flash_kernel)
-    torch.testing.assert_close(found, pack.by_segment(*heads))
+    torch.testing.assert_close(found, pack.by_block(*heads))

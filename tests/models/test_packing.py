@@ -80,8 +80,7 @@ def bottom_right_kernel(queries, keys, values, batch):
     return torch.cat(outputs)
 
 
-def test_each_attention_route_equals_the_dense_definition(monkeypatch):
-    monkeypatch.setattr("mrl.models.attention.SHORT_RESPONSE", 0)
+def test_each_attention_route_equals_the_dense_definition():
     attention = pack([([1] * 3, [[1] * 3, [1], [1] * 7]), ([1] * 2, [[1] * 2])], 16, DEVICE).attention
     branch = torch.tensor([0] * 3 + [1] * 2 + [2] * 6 + [10] * 2 + [11] + [20] * 2, device=DEVICE)
     visible = ((branch[:, None] == branch) | (branch[:, None] // 10 * 10 == branch)).tril()
@@ -91,3 +90,30 @@ def test_each_attention_route_equals_the_dense_definition(monkeypatch):
     torch.testing.assert_close(attention(0, q, k, v), expected)
     torch.testing.assert_close(attention.fused(q, k, v, bottom_right_kernel), expected)
     torch.testing.assert_close(attention(0, *(x.bfloat16() for x in (q, k, v))).float(), expected, atol=0.03, rtol=0.03)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_in_blocks_has_the_definitions_gradients(seed):
+    rng = random.Random(seed)
+    trees = [([1] * rng.randint(1, 300), [[1] * rng.choice([1, 2, 9, 60, 290]) for _ in range(4)]) for _ in range(2)]
+    packed = pack(trees, 1, DEVICE)
+    owners = [
+        (t, r)
+        for t, (p, rs) in enumerate(trees)
+        for r, n in enumerate([len(p) + 1, *map(len, rs)])
+        for _ in range(n - 1)
+    ]
+    tree, branch = torch.tensor(owners, device=DEVICE).T
+    visible = ((tree[:, None] == tree) & ((branch[:, None] == branch) | (branch == 0))).tril()
+    torch.manual_seed(seed)
+    *inputs, upstream = (torch.randn(len(owners), heads, 24, device=DEVICE).bfloat16() for heads in (6, 2, 2, 6))
+
+    def results(attend, dtype):
+        heads = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        output = attend(*heads)
+        return [x.double() for x in (output, *torch.autograd.grad(output, heads, upstream.to(dtype)))]
+
+    expected = results(lambda *heads: masked_attention(*heads, visible), torch.float64)
+    for dtype, tolerance in (torch.float32, 1e-5), (torch.bfloat16, 1e-2):
+        for found, wanted in zip(results(packed.attention.by_block, dtype), expected, strict=True):
+            assert (found - wanted).norm() < tolerance * wanted.norm()

@@ -94,15 +94,11 @@ def test_built_in_dimensions_give_the_published_number_of_parameters(name, param
 
 def test_the_planner_has_the_sizes_that_a_run_uses():
     def check(world):
-        from mrl.models import prefixes, sharded
         from mrl.rollout.sglang import command
         from mrl.train import host_state
         from mrl_kernels import logprobs
 
-        assert defaults.MICRO_BATCH_TOKENS == sharded.DEFAULT_MICRO_BATCH_TOKENS
-        assert defaults.FORWARD_TOKENS == sharded.FORWARD_TOKENS
         assert defaults.LOGIT_CHUNK_ELEMENTS == logprobs.CHUNK_ELEMENTS
-        assert defaults.KEY_BUDGETS == prefixes.KEY_BUDGETS
         assert defaults.OPTIMIZER_SLICE_ELEMENTS == host_state.SLICE_ELEMENTS
         assert f"--mem-fraction-static {defaults.COLOCATED_MEMORY_FRACTION}" in command.COLOCATED_GPU_FLAGS
         assert f"--max-total-tokens {defaults.CPU_ENGINE_TOKENS}" in command.CPU_FLAGS

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from mrl.config.load import load_config
 from mrl.config.schema import Config
 from mrl.models.hub import load_tokenizer
+from mrl.models.precision import resolve_precision
 from mrl.plan.hardware import Cluster
 from mrl.plan.host import host_phases
 from mrl.plan.job import Job, find_models, guess_lengths
@@ -39,10 +40,12 @@ class LiveTensors(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         for tensor in () if function.is_view else tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self.sizes:
-                self.sizes[id(storage)] = storage.nbytes()
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, id(storage))
+            if isinstance(tensor, torch.Tensor):
+                owner = tensor if tensor.is_mkldnn else tensor.untyped_storage()
+                if id(owner) not in self.sizes:
+                    self.sizes[id(owner)] = torch.ops.mkldnn._nbytes(tensor) if tensor.is_mkldnn else owner.nbytes()
+                    self.live += self.sizes[id(owner)]
+                    weakref.finalize(owner, self._free, id(owner))
         self.peaks[self.phase] = max(self.peaks[self.phase], self.live)
         return result
 
@@ -79,7 +82,7 @@ def compare(folder, model, ranks, prompt_tokens, *overrides):
     (step,) = lines(folder / "run/metrics.jsonl")
     response = config.rollout.max_new_tokens if step["truncated_share"] > 0.9 else int(step["response_length_mean"])
     lengths = replace(guess_lengths(config, sum(sizes) // len(sizes), response), longest_prompt=max(sizes))
-    job = Job(config, find_models(config), Cluster(ranks, ranks, 0), lengths)
+    job = Job(config, find_models(config), Cluster(ranks, ranks, 0, auto_precision=resolve_precision("auto")), lengths)
     planned = {phase.name: phase.total() for phase in fullest(job, rank_phases)}
     measured = {name: max(peaks.get(name, 0) for peaks, _ in found) for name in planned}
     return Comparison(

@@ -115,7 +115,7 @@ def use_it_on_cpus():
     # Fused permutation is Triton's, and has no Python of its own to check.
     settings = gpt._expert_settings
     gpt._expert_settings = lambda *arguments: settings(*arguments) | {"moe_permute_fusion": False}
-    attention.SharedPromptAttention.by_segment = lambda self, *heads: self.fused(*heads, attention._te_kernel)
+    attention.SharedPromptAttention.by_block = lambda self, *heads: self.fused(*heads, attention._te_kernel)
 
 
 import_transformer_engine()
