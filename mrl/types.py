@@ -1,5 +1,7 @@
 """The records that cross packages."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import batched
 from typing import Any, Literal
@@ -88,6 +90,10 @@ class Score:
     def failed(cls, cause: str) -> "Score":
         return cls(None, "failures", {"cause": cause})
 
+    def describe(self) -> dict[str, Any]:
+        extras = (("incident", self.incident), ("steps", self.steps))
+        return {key: value for key, value in extras if value is not None} | (self.details or {})
+
 
 @dataclass
 class Sample:
@@ -138,8 +144,12 @@ class Sample:
 
     @property
     def reward_details(self) -> dict[str, dict[str, Any]]:
-        def describe(score: Score) -> dict[str, Any]:
-            extras = {"incident": score.incident, "steps": score.steps}
-            return {key: value for key, value in extras.items() if value is not None} | (score.details or {})
+        return {name: details for name, score in self.scores.items() if (details := score.describe())}
 
-        return {name: details for name, score in self.scores.items() if (details := describe(score))}
+
+def by_group(samples: Sequence[Sample]) -> list[list[int]]:
+    """The places of each group's samples."""
+    groups = defaultdict(list)
+    for index, sample in enumerate(samples):
+        groups[sample.group].append(index)
+    return list(groups.values())

@@ -1,12 +1,14 @@
 """A `rewards:` list, its rule entries, and where those run."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 import regex
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from mrl.config.code import CodeReward
-from mrl.config.model_rewards import GenRMReward, PRMReward, RemoteReward, ScalarReward
+from mrl.config.model import Parallel
+from mrl.config.model_rewards import GenRMReward, ModelReward, PRMReward, RemoteReward, ScalarReward
 from mrl.config.reward_entry import Name, RewardEntry
 from mrl.config.section import CodeName, Section, Text
 
@@ -106,6 +108,20 @@ def deciding(entries: Rewards) -> Rewards:
     """A response passes by the first entry that covers its row, so those that are never first need not load."""
     last = next((index for index, entry in enumerate(entries) if not entry.source), len(entries))
     return entries if any(entry.type == "cosine" for entry in entries[: last + 1]) else entries[: last + 1]
+
+
+def hosted_rewards(lists: Mapping[str, Rewards]) -> dict[str, ModelReward]:
+    """The rewards whose model runs inside the job, by their key in the config."""
+    return {
+        f"{key}.{index}": entry
+        for key, entries in lists.items()
+        for index, entry in enumerate(entries)
+        if isinstance(entry, ModelReward) and not getattr(entry, "url", None)
+    }
+
+
+def reward_layouts(lists: Mapping[str, Rewards]) -> dict[str, Parallel]:
+    return {f"{key}.parallel": entry.parallel for key, entry in hosted_rewards(lists).items()}
 
 
 class RewardWorkers(Section):

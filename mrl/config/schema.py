@@ -61,6 +61,10 @@ class EvalSet(Source):
     rewards: Rewards | None = None
     pass_score: float = 1.0
 
+    @property
+    def drawing(self) -> dict[str, Any]:
+        return self.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
+
 
 def _path_as_source(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value

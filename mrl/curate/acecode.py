@@ -1,9 +1,9 @@
 """Reads the scored completions of AceCode rows."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
+from mrl.data.columns import nested
 from mrl.data.reader import Table
 from mrl.errors import UserError
 
@@ -32,8 +32,9 @@ def read_inferences(table: Table, fix: str) -> list[list[Inference]]:
 
 
 def _parse(cell: Any) -> list[Inference]:
-    items = json.loads(cell) if isinstance(cell, str) else cell  # a table without nested columns holds JSON text
-    found = [Inference(str(item["model_name"]), item.get("completion"), float(item["pass_rate"])) for item in items]
+    found = [
+        Inference(str(item["model_name"]), item.get("completion"), float(item["pass_rate"])) for item in nested(cell)
+    ]
     if not all(0 <= inference.pass_rate <= 1 for inference in found):
         raise ValueError
     return found

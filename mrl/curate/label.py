@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from mrl.config.label import LabelConfig
+from mrl.config.rewards import reward_layouts
 from mrl.config.schema import Source
 from mrl.curate.omega import OmegaSearch, Rollout, Step, Steps
 from mrl.data.chat import ChatFormat
@@ -20,11 +21,11 @@ from mrl.offline.batcher import for_each
 from mrl.offline.fingerprints import generator_fingerprint, reward_outline
 from mrl.offline.journal import Journal, digest, journal_beside
 from mrl.offline.studio import Studio, run_offline
-from mrl.parallel.launcher import reward_layouts
 from mrl.reward.faults import excess_faults
 from mrl.rollout.engine import response_seed
+from mrl.rollout.settings import sampling_for
 from mrl.rollout.stopping import stop_across
-from mrl.types import FinishReason, Prompt, Request, Row, Sample, Sampling
+from mrl.types import FinishReason, Prompt, Request, Row, Sample
 
 OMEGA_SAMPLING = {"temperature": 0.7, "top_k": 30, "top_p": 0.9}
 BLANK_LINES = re.compile(r"\n\s*\n")
@@ -50,14 +51,7 @@ class _Labelling:
         drawing = OMEGA_SAMPLING | rollout.model_dump(include=set(OMEGA_SAMPLING), exclude_unset=True)
         if not drawing["temperature"]:
             raise UserError("at temperature 0 all rollouts are the same; raise rollout.temperature")
-        self.sampling = Sampling(
-            rollout.max_new_tokens,
-            drawing["temperature"],
-            int(drawing["top_k"] or 0) or None,
-            drawing["top_p"],
-            self.generator.end_tokens,
-            tuple(rollout.stop_strings),
-        )
+        self.sampling = sampling_for(rollout, self.generator.end_tokens, **drawing)
         limit = self.generator.context - rollout.max_new_tokens
         limit = min(limit, config.data.max_prompt_tokens or limit)
         self.prompts = ChatFormat(self.generator.tokenizer, config.data).encode(problems)

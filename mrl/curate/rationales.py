@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from mrl.config.rewards import reward_layouts
 from mrl.config.schema import ScoreConfig, Source
 from mrl.config.supervised import PRMTraining
 from mrl.data.columns import DEFAULT_ANSWER_KEY, is_blank
@@ -18,7 +19,6 @@ from mrl.offline.batcher import Kind, for_each
 from mrl.offline.fingerprints import reward_outline
 from mrl.offline.journal import digest, journal_beside
 from mrl.offline.studio import Studio, run_offline
-from mrl.parallel.launcher import reward_layouts
 from mrl.reward.genrm.judge import Case, Rationale
 from mrl.reward.genrm.reward import GenRM
 from mrl.types import Row, Sample, Score

@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cache, partial
-from itertools import batched
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
@@ -15,13 +14,13 @@ from jinja2 import TemplateError
 from mrl.config.schema import Data
 from mrl.data.columns import Problems, as_messages
 from mrl.data.template import read_template
+from mrl.data.text import decode, encode_all
 from mrl.errors import UserError
 from mrl.types import Messages, Prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-ENCODE_BATCH = 1024
 PROBE = "observation"
 # For templates that show the date, which would change every prompt at midnight. Llama 3 falls back on this one.
 TODAY = datetime(2024, 7, 26)
@@ -65,8 +64,7 @@ class ChatEncoder:
         return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
-        batches = (self.tokenizer(list(b), add_special_tokens=add_special_tokens) for b in batched(texts, ENCODE_BATCH))
-        encoded = (ids for batch in batches for ids in batch["input_ids"])
+        encoded = encode_all(self.tokenizer, texts, add_special_tokens=add_special_tokens)
         return [self._encode_fenced(t) if self.fence in t else ids for t, ids in zip(texts, encoded, strict=True)]
 
     def continuation(self, text: str) -> list[int]:
@@ -113,16 +111,16 @@ class ChatFormat:
                 texts.append(self._render(prompt))
             except (TemplateError, UserError) as error:
                 raise UserError(f"{problems.table.where(index)}: the chat template cannot format it: {error}") from None
-        ids = self.prompt_encoder.encode(texts, add_special_tokens=self.data.chat_template == "none")
-        return list(map(Prompt, problems.prompts, ids, problems.answers, problems.table.rows))
+        return list(map(Prompt, problems.prompts, self._encode(texts), problems.answers, problems.table.rows))
 
     def prompt_ids(self, prompt: str | Messages) -> list[int]:
-        return self.prompt_encoder.encode([self._render(prompt)], add_special_tokens=self.data.chat_template == "none")[
-            0
-        ]
+        return self._encode([self._render(prompt)])[0]
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.prompt_encoder.encode(texts, add_special_tokens=self.data.chat_template == "none")
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return decode(self.encoder.tokenizer, ids)
 
     def observation_ids(self, text: str, role: str, after: int | None = None) -> list[int]:
         """All from the end of the model's turn, whose last token is `after`, to the start of its next.

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -95,15 +96,17 @@ def as_text(prompt: str | Messages) -> str:
     return "\n\n".join(f"{message['role']}: {message['content']}" for message in messages)
 
 
-def _as_prompt(value: Any) -> Any:
-    """A table without nested columns holds messages as JSON text."""
-    if isinstance(value, str) and value.startswith("[") and '"role"' in value:
-        try:
-            parsed = json.loads(value)
-        except json.JSONDecodeError:
-            return value
-        return parsed if is_prompt(parsed) else value
+def nested(value: Any) -> Any:
+    """A table without nested columns holds them as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
     return value
+
+
+def _as_prompt(value: Any) -> Any:
+    is_list = isinstance(value, str) and value.startswith("[")
+    return parsed if is_list and is_prompt(parsed := nested(value)) else value
 
 
 def is_prompt(value: Any) -> bool:
@@ -117,7 +120,7 @@ def is_prompt(value: Any) -> bool:
 
 def is_text(value: Any) -> bool:
     """JSON can spell half of a surrogate pair, which no tokenizer accepts."""
-    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
+    return isinstance(value, str) and (value.isascii() or value.encode(errors="ignore").decode() == value)
 
 
 def is_blank(value: Any) -> bool:

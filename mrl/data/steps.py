@@ -4,6 +4,8 @@ from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from mrl.data.text import Continuations
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -16,13 +18,8 @@ class StepCutter:
     """Cuts between sampled tokens, so that nothing is tokenised again."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", separator: str) -> None:
-        self.tokenizer, self.separator = tokenizer, separator
-        self.lead = tokenizer.encode("a", add_special_tokens=False)  # or decoding would strip a token's leading space
-        self.piece = cache(lambda token: self._decode([token]))
-
-    def _decode(self, ids: list[int]) -> str:
-        text = self.tokenizer.decode(self.lead + ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return str(text).partition("a")[2]
+        self.decode, self.separator = Continuations(tokenizer).decode, separator
+        self.piece = cache(lambda token: self.decode([token]))
 
     def cut(self, ids: list[int]) -> tuple[list[int], list[str]]:
         """Each step's end and text. A step ends with the token that completes a separator; the last takes the rest."""
@@ -37,5 +34,5 @@ class StepCutter:
             settled = max(0, len(tail) - len(self.separator) + 1)
             tail, has_text = tail[settled:], has_text or bool(tail[:settled].strip())
         ends = [*(ends if has_text or tail.strip() else ends[:-1]), len(ids)]
-        texts = (self._decode(ids[start:end]) for start, end in pairwise([0, *ends]))
+        texts = (self.decode(ids[start:end]) for start, end in pairwise([0, *ends]))
         return ends, [" ".join(split_steps(text, self.separator)) for text in texts]

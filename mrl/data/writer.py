@@ -22,10 +22,10 @@ class JsonLinesOutput:
             raise UserError(f"cannot write {path}: {error.strerror}; choose another --output") from None
 
     def write(self, rows: Iterable[Row]) -> int:
-        count = 0
+        count, encode = 0, json.JSONEncoder(default=str).encode
         with self.partial.open("w") as file:
             for row in rows:
-                print(json.dumps(row, default=str), file=file)
+                file.write(encode(row) + "\n")
                 count += 1
         self.partial.replace(self.path)
         return count

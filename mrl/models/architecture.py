@@ -59,6 +59,11 @@ class Architecture:
         return self.adapter if self.adapter and has_tokenizer(self.adapter) else self.path
 
     @property
+    def usable_context(self) -> int:
+        """mrl does not implement a sliding window."""
+        return min(self.context, self.sliding_window or self.context)
+
+    @property
     def qkv_rows(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 

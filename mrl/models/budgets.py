@@ -6,6 +6,7 @@ MICRO_BATCH_TOKENS = {"cuda": 8192, "cpu": 896}
 FORWARD_TOKENS = {"cuda": 16384, "cpu": 2048}
 # GPU attention gathers each sequence's keys whole, so their total is bounded too, at this many budgets.
 KEY_BUDGETS = 16
+SLICE_ELEMENTS = 2**25  # of an offloaded optimizer's tensors, on the device at once
 PACKED_BYTES = 2**30  # of the weights that a CPU keeps a second time while it decodes
 BLOCK_SCORES, FEWEST_BLOCK_QUERIES, MOST_BLOCK_QUERIES = 2**19, 64, 128
 

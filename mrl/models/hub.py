@@ -8,8 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError, LocalEntryNotFoundError
+import huggingface_hub as hub  # its names load on first use, which takes a tenth of a second
 
 from mrl.errors import UserError, first_line
 
@@ -40,8 +39,10 @@ def _hub_folder(name: str, weights: bool) -> Path:
 
 
 def cached_model(name: str, *, weights: bool) -> Path | None:
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError, LocalEntryNotFoundError
+
     try:
-        get_cached_repo_tree(name)  # without this list of its files, a partial copy would pass for a whole one
+        hub.get_cached_repo_tree(name)  # without this list of its files, a partial copy would pass for a whole one
         return _snapshot(name, weights, local_files_only=True)
     except (CachedRepoTreeNotFoundError, LocalEntryNotFoundError, HFValidationError):
         return None
@@ -50,13 +51,13 @@ def cached_model(name: str, *, weights: bool) -> Path | None:
 def fetch_model(name: str) -> Path:
     """Caches the newest commit of a Hub model, which later runs then use."""
     with _explained(name):
-        model_info(name)  # or a Hub that cannot be reached would leave whatever is cached, and no error
+        hub.model_info(name)  # or a Hub that cannot be reached would leave whatever is cached, and no error
         return _snapshot(name, weights=True)
 
 
 def _snapshot(name: str, weights: bool, *, revision: str | None = None, local_files_only: bool = False) -> Path:
     def fetch(patterns: list[str]) -> Path:
-        folder = snapshot_download(
+        folder = hub.snapshot_download(
             name,
             revision=revision,
             local_files_only=local_files_only,

@@ -6,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mrl.config.model import Parallel
 from mrl.config.schema import ScoreConfig
+from mrl.data.text import decode
 from mrl.errors import UserError
 from mrl.models.architecture import read_architecture
 from mrl.models.hub import end_token_ids, load_tokenizer
 from mrl.offline.batcher import Batcher, Kind
 from mrl.rollout.engine import Engine
-from mrl.rollout.sglang.fp8 import check_engine_precision
-from mrl.rollout.sglang.requirements import CONTEXT_MARGIN, check_setup
+from mrl.rollout.sglang.requirements import CONTEXT_MARGIN, check_frozen
 from mrl.types import Completion, Request, Sampling
 
 if TYPE_CHECKING:
@@ -30,16 +29,14 @@ class Generator:
 
         self.path, self.config, self.batcher, self.wake = path, config, batcher, wake
         self.arch = arch = read_architecture(path)
-        self.context = min(arch.context, arch.sliding_window or arch.context)
+        self.context = arch.usable_context
         if config.rollout.engine == "sglang":
             if config.rollout.sglang.urls:
                 raise UserError(
                     f"the servers at rollout.sglang.urls need not hold {path}, and only training sends them weights; "
                     "set rollout.sglang.urls=[] to launch servers of its own"
                 )
-            check_setup(config.rollout.sglang)
-            arch.check_layout(Parallel(tp=config.rollout.sglang.tp), "rollout.sglang")
-            check_engine_precision(arch, config.rollout.sglang, config.model.precision, is_frozen=True)
+            check_frozen(arch, config.rollout.sglang, config.model.precision)
             self.context -= CONTEXT_MARGIN
         else:
             arch.check_layout(config.parallel, "parallel")
@@ -78,4 +75,4 @@ class Generator:
         return [found[index] for index in range(len(requests))]
 
     def text(self, token_ids: list[int]) -> str:
-        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return decode(self.tokenizer, token_ids)

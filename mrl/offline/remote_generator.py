@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mrl.config.model_rewards import HttpOptions
+from mrl.data.text import decode
 from mrl.errors import UserError
 from mrl.models.hub import end_token_ids, load_tokenizer
 from mrl.reward.http import JsonClient, openai_route
@@ -68,4 +69,4 @@ class RemoteGenerator:
         return Completion(ids, list(choice["logprobs"]["token_logprobs"]), [0] * len(ids), choice["finish_reason"])
 
     def text(self, token_ids: list[int]) -> str:
-        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return decode(self.tokenizer, token_ids)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mrl.config.model import Parallel
 from mrl.config.schema import ScoreConfig
+from mrl.data.lasting import lasting_objects
 from mrl.errors import UserError
 from mrl.offline.batcher import Batcher, Kind
 from mrl.offline.generator import Generator
@@ -83,12 +84,10 @@ def run_offline[T](
     prepare_environment(config.rollout)
     with ExitStack() as cleanup:
         if is_leader():
-            work = prepare(studio := Studio(config, cleanup))
+            with lasting_objects():
+                work = prepare(studio := Studio(config, cleanup))
 
         from mrl.parallel.conductor import Conductor
-        from mrl.parallel.cuda_only import hide_cuda_only_packages
-
-        hide_cuda_only_packages()
         from mrl.parallel.world import join_world
 
         conductor, results = cleanup.enter_context(closing(Conductor(join_world()))), []

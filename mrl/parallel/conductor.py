@@ -52,6 +52,11 @@ class Conducted[T]:
     conductor: Conductor
     number: int
 
+    @property
+    def own(self) -> T:
+        """The leader's copy, for what needs no other rank."""
+        return self.conductor.objects[self.number]
+
     def call[**P, R](self, method: Callable[Concatenate[T, P], R], *arguments: P.args, **keywords: P.kwargs) -> R:
         """Calls it on every rank, and returns the leader's result."""
         return self.conductor.order(partial(_call, self.number, method.__name__, arguments, keywords))

@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import os
 import platform
 import warnings
 from functools import cache
@@ -56,6 +57,9 @@ def _keep_freed_memory() -> None:
 
 def speed_up_megatron() -> None:
     _keep_freed_memory()
+    # oneDNN keeps the code and scratch memory of 1,024 shapes of product, most of which a run never meets again.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
     layers._linear_forward = _linear_forward
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
     layers._grad_accum_fusion_available = True

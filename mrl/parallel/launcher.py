@@ -7,28 +7,12 @@ import sys
 from collections.abc import Mapping
 
 from mrl.config.model import Parallel
-from mrl.config.model_rewards import ModelReward
-from mrl.config.rewards import Rewards
 from mrl.config.schema import Rollout
 from mrl.errors import UserError
 
 
 def is_leader() -> bool:
     return os.environ.get("RANK", "0") == "0"
-
-
-def hosted_rewards(lists: Mapping[str, Rewards]) -> dict[str, ModelReward]:
-    """The rewards whose model runs inside the job, by their key in the config."""
-    return {
-        f"{key}.{index}": entry
-        for key, entries in lists.items()
-        for index, entry in enumerate(entries)
-        if isinstance(entry, ModelReward) and not getattr(entry, "url", None)
-    }
-
-
-def reward_layouts(lists: Mapping[str, Rewards]) -> dict[str, Parallel]:
-    return {f"{key}.parallel": entry.parallel for key, entry in hosted_rewards(lists).items()}
 
 
 def check_ranks(layouts: Mapping[str, Parallel]) -> None:

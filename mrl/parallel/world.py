@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mrl.parallel.cuda_only import hide_cuda_only_packages
 from mrl.parallel.launcher import check_gpus
 
 # Ranks wait this long for one that is still generating, scoring or downloading.
@@ -59,6 +60,7 @@ class World:
 
 def join_world() -> World:
     """Joins the ranks that torchrun started, or makes a world of one. A GPU selects CUDA and NCCL."""
+    hide_cuda_only_packages()
     size = int(os.environ.get("WORLD_SIZE", 1))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if local_size == size and sys.platform == "linux":

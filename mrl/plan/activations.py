@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from functools import cache
 
 from mrl.config.model import Parallel
-from mrl.errors import UserError
 from mrl.models.batching import Cadence, plan_micro_batches
 from mrl.models.budgets import KEY_BUDGETS, attention_block, forward_budget, training_budget
-from mrl.plan import defaults
 from mrl.plan.hardware import GIB
 from mrl.plan.job import Batch, Job, Role
 from mrl.plan.state import layer_sizes
+from mrl.rollout.cache_shape import CacheShape
 from mrl.types import Sample
 
 # The busiest rank's share of the routed tokens, against an even one.
 EXPERT_IMBALANCE = 1.25
+# The kernels import torch, so a test holds this to theirs.
+LOGIT_CHUNK_ELEMENTS = {"cuda": 2**28, "cpu": 2**24}
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _back_through_layer(job: Job, role: Role, pack: Pack) -> float:
 
 def _logits(job: Job, role: Role, rows: float) -> float:
     columns = role.arch.padded_vocab(role.parallel.tp) // role.parallel.tp
-    elements = 0 if role.arch.head else min(rows * columns, defaults.LOGIT_CHUNK_ELEMENTS[job.cluster.device])
+    elements = 0 if role.arch.head else min(rows * columns, LOGIT_CHUNK_ELEMENTS[job.cluster.device])
     return elements * 4  # their gradient overwrites them
 
 
@@ -186,31 +187,20 @@ def cache_token_bytes(role: Role, layers: int) -> int:
     return layers * 2 * _Widths(role).keys
 
 
-def decoding_rows(job: Job, role: Role, batch: Batch) -> tuple[int, int]:
-    """The rows that the embedded engine decodes at once, and the tokens that its cache then holds."""
+def cache_shape(job: Job, role: Role, batch: Batch) -> CacheShape:
+    """The embedded engine's. Refuses a cache that cannot hold one sequence."""
     assert role.embedded
     prompts = prompts_per_replica(job, role, batch)
     room = int(role.embedded.cache_gib * GIB) // cache_token_bytes(role, max(map(role.layers, range(role.parallel.pp))))
-    for rows in range(min(role.embedded.max_rows, prompts * batch.samples), 0, -1):
-        slots = min(prompts, rows, 2 * math.ceil(rows / batch.samples))
-        if (tokens := slots * batch.longest_prompt + rows * batch.max_new_tokens) <= room:
-            return rows, tokens
-    return 0, room
-
-
-def check_cache(job: Job, role: Role, batch: Batch) -> None:
-    rows, room = decoding_rows(job, role, batch)
-    if not rows:
-        raise UserError(
-            f"the KV cache holds {room} tokens, but one sequence may need "
-            f"{batch.longest_prompt + batch.max_new_tokens}; raise {role.key}embedded.cache_gib"
-        )
+    whole = CacheShape(prompts, batch.longest_prompt, prompts * batch.samples, batch.max_new_tokens)
+    return whole.within(role.embedded.max_rows, room, f"{role.key}embedded.cache_gib")
 
 
 def decoding_bytes(job: Job, role: Role, batch: Batch, stage: int) -> tuple[float, float]:
     """The embedded engine's KV cache, and what prefill or sampling holds beside it."""
     arch, layout = role.arch, role.parallel
-    rows, tokens = decoding_rows(job, role, batch)
+    shape = cache_shape(job, role, batch)
+    rows, tokens = shape.rows, shape.tokens
     prefill = reading_bytes(job, role, batch, math.ceil(rows / batch.samples))
     written = batch.max_new_tokens if role.entry else job.lengths.longest_response
     scores = 3 * 4 * rows * arch.heads // layout.tp * (batch.longest_prompt + written)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from mrl.config.model import Precision
 from mrl.config.model_rewards import GenRMReward
+from mrl.config.rewards import hosted_rewards
 from mrl.config.schema import Config
 from mrl.errors import UserError
-from mrl.parallel.launcher import hosted_rewards
 
 GIB = 2**30
 

@@ -8,11 +8,11 @@ from functools import cached_property
 from mrl.config.algorithm import Optim
 from mrl.config.model import Embedded, Parallel, Precision
 from mrl.config.model_rewards import GenRMReward, ModelReward, PRMReward, ScalarReward
+from mrl.config.rewards import hosted_rewards
 from mrl.config.schema import Config
 from mrl.config.sglang import SGLang
 from mrl.errors import UserError
 from mrl.models.architecture import Architecture
-from mrl.parallel.launcher import hosted_rewards
 from mrl.plan.dimensions import find_dimensions, with_scalar_head
 from mrl.plan.hardware import Cluster
 from mrl.reward.trained import with_trained_settings

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from mrl.models.budgets import PACKED_BYTES
-from mrl.plan import activations, defaults
+from mrl.models.budgets import PACKED_BYTES, SLICE_ELEMENTS
+from mrl.plan import activations
 from mrl.plan.hardware import GIB
 from mrl.plan.job import Batch, Job, Role
 from mrl.plan.servers import plan_server
@@ -121,7 +121,7 @@ def trainer_phases(job: Job, rank: int) -> list[Phase]:
 
     # Three fp32 tensors for one slice, while the slice before is still held.
     is_staged = bool(cluster.local_gpus) and any(role.offloads for role in trained)
-    phases.append(Phase("optimizer", shard, estimated={"buffers": 24 * defaults.OPTIMIZER_SLICE_ELEMENTS * is_staged}))
+    phases.append(Phase("optimizer", shard, estimated={"buffers": 24 * SLICE_ELEMENTS * is_staged}))
     return [phase + resident for phase in phases]
 
 

@@ -6,12 +6,11 @@ from functools import cache
 
 from mrl.config.model import Parallel
 from mrl.errors import UserError
-from mrl.plan import defaults
 from mrl.plan.activations import cache_token_bytes
 from mrl.plan.hardware import Cluster
 from mrl.plan.job import Role
 from mrl.plan.state import layer_sizes
-from mrl.rollout.sglang.placement import place
+from mrl.rollout.sglang.placement import COLOCATED_MEMORY_FRACTION, CPU_ENGINE_TOKENS, place
 
 # About what SGLang chooses for a GPU of its own.
 OWN_MEMORY_FRACTION = 0.85
@@ -44,14 +43,14 @@ def plan_server(role: Role, cluster: Cluster) -> Server:
         flags = _read_flags(tuple(options.args))
     except argparse.ArgumentError as error:
         raise UserError(f"{role.key}sglang.args: {error}") from None
-    fraction = defaults.COLOCATED_MEMORY_FRACTION if options.is_colocated else OWN_MEMORY_FRACTION
+    fraction = COLOCATED_MEMORY_FRACTION if options.is_colocated else OWN_MEMORY_FRACTION
     return Server(
         count,
         role.parallel.tp,
         *_weights(role),
         token=cache_token_bytes(role, role.arch.layers) / (role.itemsize if "fp8" in flags.kv_cache_dtype else 1),
         fraction=flags.mem_fraction_static or fraction,
-        max_tokens=flags.max_total_tokens or (float("inf") if cluster.local_gpus else defaults.CPU_ENGINE_TOKENS),
+        max_tokens=flags.max_total_tokens or (float("inf") if cluster.local_gpus else CPU_ENGINE_TOKENS),
         max_rows=flags.max_running_requests or float("inf"),
     )
 

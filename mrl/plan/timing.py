@@ -146,7 +146,7 @@ class Timing:
             room = serving(job, role, batch, 0).estimated["KV cache"] / server.token
             rows = min(responses, server.max_rows, room / (batch.prompt / batch.samples + batch.response))
         else:
-            rows = activations.decoding_rows(job, role, batch)[0]
+            rows = activations.cache_shape(job, role, batch).rows
         tokens = responses * batch.response
         steps = batch.max_new_tokens + (responses / max(rows, 1) - 1) * batch.response
         decoding = steps * self._decoding_step(role, tokens / steps, context) + tokens * ROW_SECONDS

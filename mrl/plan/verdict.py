@@ -24,7 +24,7 @@ def check_role(job: Job, role: Role) -> None:
         check_fp8_blocks(role.arch, role.sglang)
     if role.embedded:
         for batch in [job.cases(role)] if role.entry else job.rollouts:
-            activations.check_cache(job, role, batch)
+            activations.cache_shape(job, role, batch)
     longest = job.lengths.longest_prompt + job.lengths.longest_response
     if role.optim and (given := job.config.model.micro_batch_tokens) and given * role.parallel.cp < longest:
         raise UserError(

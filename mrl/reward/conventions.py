@@ -119,7 +119,5 @@ def _completion(sample: Sample) -> Any:
 
 def _private(sample: Sample) -> Sample:
     """A function that edits its argument must not change what is trained."""
-    twin = copy.copy(sample)
-    for name, value in vars(sample).items():
-        setattr(twin, name, copy.copy(value))
-    return twin
+    fields: Row = {name: x.copy() if isinstance(x, (list, dict)) else x for name, x in vars(sample).items()}
+    return Sample(**fields)

@@ -43,7 +43,7 @@ class HostedModel:
         self.options = shared.model_copy(update={"path": None, "recompute": False, **own})
         if config.fp8_recipe and self.options.precision != "fp8":
             raise UserError(f"the reward '{config.label}': fp8_recipe has no effect unless precision is fp8; remove it")
-        self.context = min(arch.context, arch.sliding_window or arch.context)
+        self.context = arch.usable_context
         self.tokenizer = load_tokenizer(arch.tokenizer_path)
         arch.check_layout(config.parallel, f"the reward '{config.label}': parallel")
         if is_sharded:

@@ -1,16 +1,11 @@
-"""The `math` reward: 1 if math-verify finds the response's final answer equal to the row's.
-
-Votes compare responses with each other by the same reading.
-"""
+"""The `math` reward: 1 if math-verify finds the response's final answer equal to the row's."""
 
 import logging
-import random
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from mrl.config.rewards import MathReward
 from mrl.data.columns import Problems
@@ -42,14 +37,14 @@ def _parse_reference(text: str) -> list[Any]:
     return parse(text, parsing_timeout=0)
 
 
-def _parse_response(response: str) -> list[Any]:
+def parse_response(response: str) -> list[Any]:
     from math_verify import parse
 
     marked = GSM8K_RESPONSE.findall(response)
     return parse(f"\\boxed{{{marked[-1]}}}" if marked and "\\boxed" not in response else response, parsing_timeout=0)
 
 
-def _last_number(response: str) -> list[Any]:
+def last_number(response: str) -> list[Any]:
     from math_verify import parse
 
     return parse(" ".join(NUMBER.findall(response)[-1:]), parsing_timeout=0)
@@ -58,78 +53,22 @@ def _last_number(response: str) -> list[Any]:
 def is_correct(response: str, references: tuple[str, ...]) -> bool:
     from math_verify import verify
 
-    found = _parse_response(response)
+    found = parse_response(response)
     for reference in map(_parse_reference, references):
         # math-verify would work out "43 + 30" itself, and a policy soon learns to repeat the question.
         wants_number = bool(reference) and getattr(reference[0], "is_Number", False)
-        restated = wants_number and bool(found) and _is_left_to_compute(found[0])
-        if verify(reference, _last_number(response) if restated else found, timeout_seconds=0):
+        restated = wants_number and bool(found) and is_left_to_compute(found[0])
+        if verify(reference, last_number(response) if restated else found, timeout_seconds=0):
             return True
     return False
 
 
-def _is_left_to_compute(expression: Any) -> bool:
+def is_left_to_compute(expression: Any) -> bool:
     """A sum, or a product of whole numbers. Fractions, powers and percentages are ways to write a number."""
     if getattr(expression, "is_Mul", False):
         whole = [factor for factor in expression.args if factor.is_Integer and abs(factor) != 1]
-        return len(whole) > 1 or any(map(_is_left_to_compute, expression.args))
+        return len(whole) > 1 or any(map(is_left_to_compute, expression.args))
     return getattr(expression, "is_Add", False)
-
-
-class Answer(NamedTuple):
-    """Answers of one spelling are equal. Those of different outlines are not, so need no comparing."""
-
-    spelling: str
-    outline: str
-
-
-def _final_answer(response: str) -> list[Any]:
-    """What `is_correct` reads, where the answer is right."""
-    found = _parse_response(response)
-    with suppress(Exception):  # SymPy raises many kinds
-        if _is_left_to_compute(found[0]) and found[0].doit().is_Number:
-            return _last_number(response)
-    return found
-
-
-def read_answer(response: str) -> Answer | None:
-    if not (found := _final_answer(response)):
-        return None
-    try:
-        return Answer(f"{type(found[0]).__name__} {found[0]}", _outline(found[0]))
-    except Exception:  # SymPy raises many kinds
-        return Answer(found[-1], "unknown") if isinstance(found[-1], str) else None
-
-
-def have_same_answer(first: str, second: str) -> bool:
-    from math_verify import verify
-
-    one, other = _final_answer(first), _final_answer(second)
-    return verify(one, other, timeout_seconds=0) or verify(other, one, timeout_seconds=0)
-
-
-def _outline(answer: Any) -> str:
-    """Its value at an arbitrary point, or the values of its parts in any order."""
-    import sympy
-
-    if isinstance(answer, str):
-        return answer.strip()
-    if isinstance(answer, sympy.And) and all(isinstance(link, sympy.Eq) for link in answer.args):
-        answer = getattr(answer, "_unsorted_args", answer.args)[-1]  # math-verify keeps a chain's order there
-        return _outline(answer.rhs)
-    if isinstance(answer, sympy.Eq):
-        names_a_value = answer.lhs.is_Symbol or not answer.rhs.free_symbols | answer.lhs.free_symbols
-        return _outline(answer.rhs) if names_a_value else "equation"
-    if isinstance(answer, sympy.logic.boolalg.Boolean) and not answer.is_Symbol:
-        return _outline(answer.as_set())
-    if isinstance(answer, sympy.Set | sympy.Tuple | sympy.MatrixBase):
-        parts = answer.flat() if isinstance(answer, sympy.MatrixBase) else answer.args
-        values = (_outline(part) for part in parts if part is not sympy.true and part is not sympy.false)
-        return " ".join(sorted({value for outline in values for value in outline.split()}))
-    point = {symbol: random.Random(symbol.name.lower()).uniform(1, 2) for symbol in answer.free_symbols}
-    value = complex(answer.doit().subs(point).evalf())
-    # math-verify rounds decimals to six places.
-    return ",".join(f"{round(part, 6) + 0.0:.12g}" for part in (value.real, value.imag))
 
 
 def start_worker() -> None:

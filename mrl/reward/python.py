@@ -27,7 +27,7 @@ class Python(Reward):
     def __init__(self, config: PythonReward, workers: Workers, source_key: str) -> None:
         self.config, self.workers, self.source_key = config, workers, source_key
         self.incidents = ("timeouts", "crashes") if config.on_workers else ()
-        self.function, self.convention = _function(config.function), _convention(config.function)
+        self.function, self.convention = _load(config.function)
         self.prepare = _Import(config.function)
         self.runner = asyncio.Runner()  # one loop for the whole run, so that clients and locks outlive a step
 
@@ -61,16 +61,11 @@ class Python(Reward):
 
 
 @cache
-def _function(target: str) -> Callable[..., Any]:
+def _load(target: str) -> tuple[Callable[..., Any], type[Call]]:
     function = load_callable(target, "reward")
-    if convention_of(function) is Call:
+    if (convention := convention_of(function)) is Call:
         check_inputs(function, f"reward {target}", "one argument, the sample, or verl's or TRL's arguments", None)
-    return function
-
-
-@cache
-def _convention(target: str) -> type[Call]:
-    return convention_of(_function(target))
+    return function, convention
 
 
 @dataclass(frozen=True)
@@ -81,15 +76,15 @@ class _Import:
 
     def __call__(self) -> None:
         with suppress(UserError):  # the first task raises it again, where it reaches the user
-            _function(self.target)
+            _load(self.target)
 
 
 def _call(config: PythonReward, batch: Sequence[Sample], source_key: str) -> list[Score]:
-    function = _function(config.function)
-    call = _convention(config.function)(batch, source_key)
+    function, convention = _load(config.function)
+    call = convention(batch, source_key)
     with users_errors(f"the reward {config.function}"):
         returned = call.make(function)
-        return _as_scores(asyncio.run(returned) if is_async(function) else returned, config, call, batch)
+        return _as_scores(asyncio.run(returned) if asyncio.iscoroutine(returned) else returned, config, call, batch)
 
 
 def _as_scores(returned: Any, config: PythonReward, call: Call, batch: Sequence[Sample]) -> list[Score]:
@@ -104,6 +99,8 @@ def _as_scores(returned: Any, config: PythonReward, call: Call, batch: Sequence[
 def _as_score(value: Any, config: PythonReward, sample: Sample) -> Score:
     if value is None:
         return NO_NUMBER
+    if isinstance(value, (int, float)) and not config.per_step:
+        return Score(float(value)) if math.isfinite(value) else NO_NUMBER
     numbers = list(value) if config.per_step and hasattr(value, "__iter__") else [value]
     is_one_each = hasattr(value, "__iter__") and len(numbers) == len(sample.steps)
     if not all(hasattr(number, "__float__") for number in numbers) or (config.per_step and not is_one_each):

@@ -1,6 +1,5 @@
 """The `remote` reward: /get_reward, in OpenRLHF's protocol or in that of `mrl serve`."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import batched
 from typing import Any
@@ -11,7 +10,7 @@ from mrl.data.columns import as_text
 from mrl.reward.base import Reward
 from mrl.reward.http import JsonClient
 from mrl.reward.resources import Resources
-from mrl.types import Sample, Score
+from mrl.types import Sample, Score, by_group
 
 SAMPLE_KEYS = ("prompt", "response", "answer", "row", "group", "steps", "finish_reason")
 
@@ -33,11 +32,9 @@ class Remote(Reward):
 
     def _score_whole(self, samples: Sequence[Sample]) -> list[Score]:
         """No group is split, since the server's judge may compare its responses."""
-        groups = defaultdict(list)
-        for index, sample in enumerate(samples):
-            groups[sample.group].append(index)
-        count = max(1, self.config.batch_size // max(map(len, groups.values()), default=1))
-        batches = [[index for group in batch for index in group] for batch in batched(groups.values(), count)]
+        groups = by_group(samples)
+        count = max(1, self.config.batch_size // max(map(len, groups), default=1))
+        batches = [[index for group in batch for index in group] for batch in batched(groups, count)]
         replies = self.client.post_all([{"samples": [self._whole(samples[i]) for i in batch]} for batch in batches])
         found = {
             index: self._detailed(score, reply, place, samples[index])

@@ -1,6 +1,5 @@
 """Scores a dataset of responses, for `mrl score`."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -8,17 +7,21 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mrl.config.rewards import reward_layouts
 from mrl.config.schema import ScoreConfig, Source
 from mrl.data.chat import ChatFormat
-from mrl.data.columns import Problems, find_problems, is_text
+from mrl.data.columns import Problems, find_problems
+from mrl.data.lasting import lasting_objects
 from mrl.data.reader import read_table
+from mrl.data.supervised.cells import Dataset, as_string
+from mrl.data.text import encode_all
 from mrl.data.writer import JsonLinesOutput
 from mrl.errors import UserError
-from mrl.parallel.launcher import check_ranks, is_leader, reward_layouts
+from mrl.parallel.launcher import check_ranks, is_leader
 from mrl.reward.combined import CombinedReward, RewardPool
 from mrl.reward.faults import excess_faults, reward_metrics
 from mrl.reward.resources import Resources
-from mrl.types import Sample
+from mrl.types import Sample, by_group
 
 BATCH_SAMPLES = 4096
 
@@ -31,9 +34,6 @@ def score_file(config: ScoreConfig, source: str, output: Path) -> str | None:
         job = _Job(config, source, output, cleanup) if is_leader() else None
         if layouts:
             from mrl.parallel.conductor import Conductor
-            from mrl.parallel.cuda_only import hide_cuda_only_packages
-
-            hide_cuda_only_packages()
             from mrl.parallel.world import join_world
 
             conductor = cleanup.enter_context(closing(Conductor(join_world())))
@@ -41,16 +41,18 @@ def score_file(config: ScoreConfig, source: str, output: Path) -> str | None:
             conductor.lead(lambda: job.score() if job else None)
             conductor.world.leave()
         elif job:
-            job.score()
+            with lasting_objects():
+                job.score()
         return job.write() if job else None
 
 
 class _Job:
+    @lasting_objects()
     def __init__(self, config: ScoreConfig, source: str, output: Path, cleanup: ExitStack) -> None:
         self.table = read_table(Source(path=source))
         self.table.require("response", "Add the responses to score under that name")
         problems = find_problems(self.table, config.data)
-        responses = [_response_text(row.get("response"), self.table.where(i)) for i, row in enumerate(self.table.rows)]
+        responses = Dataset(self.table, config.data).each(lambda _, row: as_string(row.get("response"), "'response'"))
         self.output = cleanup.enter_context(closing(JsonLinesOutput(output, source)))
         logs = Path(cleanup.enter_context(TemporaryDirectory(prefix="mrl-")))
         self.pool = cleanup.enter_context(closing(RewardPool(config, logs)))
@@ -78,15 +80,12 @@ class _Job:
 
 
 def _whole_groups(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-    groups = defaultdict(list)
-    for sample in samples:
-        groups[sample.group].append(sample)
     batch: list[Sample] = []
-    for group in groups.values():
+    for group in by_group(samples):
         if batch and len(batch) + len(group) > BATCH_SAMPLES:
             yield batch
             batch = []
-        batch += group
+        batch += [samples[index] for index in group]
     yield batch
 
 
@@ -98,6 +97,9 @@ class NoTokens(list[int]):
 
     __len__ = __iter__ = __getitem__ = __contains__ = count = _refuse
 
+    def copy(self) -> "NoTokens":
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return NoTokens, ()
 
@@ -107,7 +109,7 @@ def _samples(problems: Problems, responses: list[str], reward: CombinedReward, r
     response_ids = prompt_ids
     kinds = {part.entry.type for part in reward.parts if part.reward.reads_tokens}
     if kinds and (tokenizer := resources.policy_tokenizer):
-        response_ids = tokenizer(responses, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        response_ids = encode_all(tokenizer, responses, add_special_tokens=False, split_special_tokens=True)
         if kinds & {"python", "remote"}:  # the others must work with a tokenizer that has no chat template
             prompt_ids = [prompt.ids for prompt in ChatFormat(tokenizer, resources.config.data).encode(problems)]
     groups: dict[str, int] = {}
@@ -123,9 +125,3 @@ def _samples(problems: Problems, responses: list[str], reward: CombinedReward, r
         )
         for i, prompt in enumerate(problems.prompts)
     ]
-
-
-def _response_text(value: Any, where: str) -> str:
-    if isinstance(value, bool) or not (is_text(value) or isinstance(value, int | float)):
-        raise UserError(f"{where}: 'response' must be text, got {value!r:.80}; fix or remove that row")
-    return str(value)

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mrl.config.model import Embedded
-from mrl.errors import UserError
 from mrl.models.batching import balance
 from mrl.models.graphs import graphs_on
 from mrl.models.prefixes import pack_prefixes, plan_prefix_packs
 from mrl.models.sharded import ShardedModel
+from mrl.rollout.cache_shape import CacheShape
 from mrl.rollout.engine import Engine, Pending, families
-from mrl.rollout.kv_cache import CacheShape, KVCache, bytes_per_token
+from mrl.rollout.kv_cache import KVCache, bytes_per_token
 from mrl.rollout.sampling import draw, draw_hot
 from mrl.rollout.stopping import append_token
 from mrl.types import Completion, Fire, Request, Sampling
@@ -84,17 +84,9 @@ class _Response:
 
 
 def cache_shape(requests: Sequence[Request], max_new_tokens: int, max_rows: int, max_tokens: int) -> CacheShape:
-    """As many rows as fit, with spare prompt slots so that a group's last row does not hold up the next group."""
-    prompt_tokens = max(len(request.prompt_ids) for request in requests)
-    responses = sum(len(request.seeds) for request in requests)
-    for rows in range(min(max_rows, responses), 0, -1):
-        slots = min(len(requests), rows, 2 * math.ceil(rows * len(requests) / responses))
-        if slots * prompt_tokens + rows * max_new_tokens <= max_tokens:
-            return CacheShape(slots, prompt_tokens, rows, max_new_tokens)
-    raise UserError(
-        f"the KV cache holds {max_tokens} tokens, but one sequence may need {prompt_tokens + max_new_tokens}; "
-        "raise embedded.cache_gib, under rollout or under the judge"
-    )
+    longest, responses = max(len(r.prompt_ids) for r in requests), sum(len(r.seeds) for r in requests)
+    whole = CacheShape(len(requests), longest, responses, max_new_tokens)
+    return whole.within(max_rows, max_tokens, "embedded.cache_gib, under rollout or under the judge")
 
 
 class _Decoding:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,18 +12,13 @@ from mrl.models.attention import Attend
 from mrl.models.graphs import Graphs, bucket
 from mrl.models.prefixes import PrefixPack
 from mrl.models.sharded import ShardedModel
+from mrl.rollout.cache_shape import CacheShape
 from mrl_kernels import uses_triton
 from mrl_kernels.matmul import operand
 
 Product = Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    slots: int
-    prompt_tokens: int
-    rows: int
-    response_tokens: int
+# A CPU compiles a bf16 product for each new shape.
+LENGTH_STEP = 16
 
 
 def bytes_per_token(model: ShardedModel) -> int:
@@ -89,7 +83,8 @@ class KVCache:
 
     def _attend_in_torch(self, slots: Sequence[int], lengths: Sequence[int]) -> Attend:
         """Queries are regrouped by prompt, so a prompt's keys and values are read once for all of its rows."""
-        rows, slot_count, own_tokens = len(slots), max(slots) + 1, max(lengths)
+        rows, slot_count = len(slots), max(slots) + 1
+        own_tokens = min(max(lengths) + -max(lengths) % LENGTH_STEP, self.responses.shape[4])
         prompt_tokens = max(self.prompt_lengths[slot] for slot in slots)
         siblings: Counter[int] = Counter()
         seats = []

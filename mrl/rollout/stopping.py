@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mrl.data.text import decode
 from mrl.errors import UserError
 from mrl.types import Completion, FinishReason, Sampling
 
@@ -36,7 +37,7 @@ def _finish_reason(
     if token_ids[-1] in sampling.stop_token_ids:
         return "stop"
     if sampling.stop_strings:
-        tail = tokenizer.decode(token_ids[-_window(sampling.stop_strings) :], clean_up_tokenization_spaces=False)
+        tail = decode(tokenizer, token_ids[-_window(sampling.stop_strings) :], specials=True)
         if any(stop in tail for stop in sampling.stop_strings):
             return "stop"
     return "length" if len(token_ids) >= sampling.max_new_tokens else None
@@ -49,9 +50,9 @@ def stop_across(
     if before and stop_strings:
         window = _window(stop_strings)
         tail = list(before[-window:])
-        earlier = tokenizer.decode(tail, clean_up_tokenization_spaces=False)
+        earlier = decode(tokenizer, tail, specials=True)
         for count in range(1, min(len(new), window) + 1):
-            text = tokenizer.decode([*tail, *new[:count]], clean_up_tokenization_spaces=False)
+            text = decode(tokenizer, [*tail, *new[:count]], specials=True)
             if any(text.count(stop) > earlier.count(stop) for stop in stop_strings):
                 return count
     return None

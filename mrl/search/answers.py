@@ -8,8 +8,9 @@ from mrl.errors import UserError
 from mrl.offline.batcher import Batcher, Kind
 from mrl.offline.journal import digest
 from mrl.reward.code.extract import extract_program
-from mrl.reward.math import Answer, have_same_answer, read_answer, start_worker
+from mrl.reward.math import start_worker
 from mrl.reward.workers import Lost, Workers
+from mrl.search.math_answers import Answer, have_same_answer, read_answer
 from mrl.search.memo import Memo
 
 

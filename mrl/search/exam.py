@@ -12,11 +12,10 @@ from mrl.offline.fingerprints import generator_fingerprint
 from mrl.offline.remote_generator import RemoteGenerator
 from mrl.offline.studio import Studio
 from mrl.reward.genrm.reward import MAX_PAIRWISE_GROUP
+from mrl.rollout.settings import sampling_for
 from mrl.search.scorer import Scorer, make_verifier
 from mrl.search.writer import AnyGenerator, Author
 from mrl.types import Sampling
-
-SAMPLING_KEYS = {"max_new_tokens", "temperature", "top_k", "top_p"}
 
 
 @dataclass(frozen=True)
@@ -83,10 +82,8 @@ def take_as_policy(studio: Studio, author: Author) -> None:
 
 
 def _sampling(config: EvalConfig, own: EvalSet, generator: AnyGenerator) -> Sampling:
-    values = config.rollout.model_dump(include=SAMPLING_KEYS) | own.model_dump(include=SAMPLING_KEYS, exclude_none=True)
     # A set's temperature of 0 asks for what the greedy method gives; the others need samples that differ.
-    values |= {"temperature": own.temperature or config.rollout.temperature, "top_k": values["top_k"] or None}
-    return Sampling(**values, stop_token_ids=generator.end_tokens, stop_strings=tuple(config.rollout.stop_strings))
+    return sampling_for(config.rollout, generator.end_tokens, **own.drawing | {"temperature": own.temperature or None})
 
 
 def _short_enough(problems: Problems, chats: list[ChatFormat], limit: int | None) -> Problems:

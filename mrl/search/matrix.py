@@ -13,13 +13,12 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from mrl.config.rewards import MathReward
+from mrl.config.rewards import MathReward, reward_layouts
 from mrl.config.search import AnyMethod, EvalConfig, GeneratorEntry, Guided, RStar
 from mrl.errors import UserError
 from mrl.offline.batcher import for_each
 from mrl.offline.journal import Journal, digest
 from mrl.offline.studio import Studio, run_offline
-from mrl.parallel.launcher import reward_layouts
 from mrl.search.answers import Answers
 from mrl.search.exam import Exam, open_generators, read_exam, take_as_policy
 from mrl.search.interface import Draft, Problem, Verdict

@@ -7,6 +7,7 @@ from typing import Any
 
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import as_messages
+from mrl.data.text import decode
 from mrl.offline.generator import Generator
 from mrl.offline.journal import digest
 from mrl.offline.remote_generator import RemoteGenerator
@@ -125,7 +126,7 @@ class ModelWriter:
         sampling = self.author.sampling
         if new[-1] in sampling.stop_token_ids or not sampling.stop_strings:
             return new[-1] in sampling.stop_token_ids
-        spelled = self.author.generator.tokenizer.decode(new, clean_up_tokenization_spaces=False)
+        spelled = decode(self.author.generator.tokenizer, new, specials=True)
         return any(stop in spelled for stop in sampling.stop_strings)
 
     def join(self, *parts: Draft | str) -> Draft:

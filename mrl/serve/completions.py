@@ -13,7 +13,6 @@ from jinja2 import TemplateError
 
 from mrl.config.serve import ServeConfig
 from mrl.offline.generator import Generator
-from mrl.rollout.sglang.requirements import API_KEY
 from mrl.serve.gate import Refusal, check_count, parse, read_object
 from mrl.serve.openai_replies import Choice, chat_reply, text_reply
 from mrl.serve.openai_requests import ChatGeneration, Generation, TextGeneration
@@ -31,23 +30,14 @@ class Completions:
         self.name, self.created = config.serve.name or generator.path, int(time.time())
         self.chat_format = chat_format(generator.tokenizer, config.data)
 
-    async def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[web.RouteDef]:
         """Once the generator has loaded."""
-        self.context = min(self.context, await self._cache_tokens())
+        self.context = min(self.context, self.generator.handle.own.cache_tokens)  # a KV cache may hold less
         return [
             web.get("/v1/models", self.models),
             web.post("/v1/completions", self.complete),
             web.post("/v1/chat/completions", self.chat),
         ]
-
-    async def _cache_tokens(self) -> int:
-        """An engine's KV cache may hold less than the model's context."""
-        handle = self.generator.handle
-        engine = handle.conductor.objects[handle.number]
-        if self.config.rollout.engine == "embedded":
-            return engine.cache_tokens
-        asked = (engine.pool.start(each._call("/server_info", None, API_KEY, None)) for each in engine.pool.servers)
-        return min(info["max_req_input_len"] for info in await asyncio.gather(*map(asyncio.wrap_future, asked)))
 
     async def models(self, _: web.Request) -> web.Response:
         model = {"id": self.name, "object": "model", "created": self.created, "owned_by": "mrl"}

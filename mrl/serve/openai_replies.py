@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
+from mrl.data.text import Continuations, decode
 from mrl.serve.openai_requests import ChatGeneration, Generation, TextGeneration
 from mrl.types import Completion, Sampling
 
@@ -28,23 +29,18 @@ class Choice:
     sampling: Sampling
 
     @cached_property
-    def lead(self) -> list[int]:
-        """SentencePiece drops the space that a text starts with, so a continuation is decoded after a letter."""
-        return self.tokenizer.encode("a", add_special_tokens=False)
-
-    def decode(self, ids: list[int], *, continues: bool = True, skip: bool = True) -> str:
-        lead = self.lead if continues else []
-        text = str(self.tokenizer.decode(lead + ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
-        return text.partition("a")[2] if continues else text
+    def pieces(self) -> Continuations:
+        return Continuations(self.tokenizer)
 
     def text(self, *, continues: bool) -> str:
         """Without the stop token or string, which the token ids and log-probs keep."""
         ids = self.completion.token_ids
-        text = self.decode(ids[:-1] if ids[-1] in self.sampling.stop_token_ids else ids, continues=continues)
+        ids = ids[:-1] if ids[-1] in self.sampling.stop_token_ids else ids
+        text = self.pieces.decode(ids) if continues else decode(self.tokenizer, ids)
         return text[: min((text.index(stop) for stop in self.sampling.stop_strings if stop in text), default=None)]
 
     def tokens(self) -> list[str]:
-        return [self.decode([token], skip=False) for token in self.completion.token_ids]
+        return [self.pieces.decode([token], specials=True) for token in self.completion.token_ids]
 
     def offsets(self) -> list[int]:
         """In the text. The tokens of one character share its offset."""
@@ -52,7 +48,7 @@ class Choice:
         for token in self.completion.token_ids:
             offsets.append(offset)
             unfinished.append(token)
-            if not (piece := self.decode(unfinished)).endswith(BROKEN) or len(unfinished) == LONGEST_CHARACTER:
+            if not (piece := self.pieces.decode(unfinished)).endswith(BROKEN) or len(unfinished) == LONGEST_CHARACTER:
                 offset, unfinished = offset + len(piece), []
         return offsets
 

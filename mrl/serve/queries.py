@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 
 from mrl.config.schema import Data
 from mrl.data.chat import ChatEncoder, ChatFormat
+from mrl.data.text import decode
 from mrl.errors import UserError
 from mrl.types import Messages
 
@@ -53,7 +54,7 @@ class QueryReader:
     def _around(self, *roles: str) -> list[str]:
         assert self.chat and self.tokenizer
         ids = self.chat.prompt_ids([{"role": role, "content": PROBE} for role in roles])
-        return self.padding.sub("", str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))).split(PROBE)
+        return self.padding.sub("", decode(self.tokenizer, ids, specials=True)).split(PROBE)
 
     def read(self, query: str, prompt: str | None) -> Exchange:
         query, prompt = self.padding.sub("", query), self.padding.sub("", prompt or "")

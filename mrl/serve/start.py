@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from mrl.config.rewards import reward_layouts
 from mrl.config.serve import Serve, ServeConfig
 from mrl.errors import UserError
 from mrl.offline.studio import Studio, run_offline
-from mrl.parallel.launcher import reward_layouts
 from mrl.parallel.network import LOOPBACK
 from mrl.serve.completions import Completions
 from mrl.serve.gate import Gate
@@ -45,7 +45,7 @@ def _prepare(config: ServeConfig, studio: Studio, stop: Stop) -> Callable[[], Aw
         app = web.Application(middlewares=[gate.admit], client_max_size=int(options.max_request_mib * 2**20))
         app.router.add_get("/health", _health)
         if completions:
-            app.add_routes(await completions.routes())
+            app.add_routes(completions.routes())
         if rewards:
             app.router.add_post("/get_reward", rewards.get_reward)
         # aiohttp's report of a malformed request quotes its headers, and so its token.

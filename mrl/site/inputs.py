@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable
 
-from mrl.config.model_rewards import ModelReward
-from mrl.config.rewards import AnyReward
+from mrl.config.rewards import AnyReward, hosted_rewards
 from mrl.config.schema import ScoreConfig, Source
 from mrl.data.reader import read_table
 from mrl.data.repository import fetch_split, is_on_hub, split_name
@@ -15,15 +14,11 @@ def all_rewards(config: ScoreConfig) -> list[AnyReward]:
     return [entry for entries in config.reward_lists().values() for entry in entries]
 
 
-def hosted_rewards(config: ScoreConfig) -> list[ModelReward]:
-    """Those whose model runs inside the job."""
-    return [e for e in all_rewards(config) if isinstance(e, ModelReward) and not getattr(e, "url", None)]
-
-
 def named_models(config: ScoreConfig) -> list[tuple[str, str | None]]:
     """Each model once, with the base that the config gives it if it is an adapter."""
     own = [(section.path, None) for section in (config.model, config.reference, config.critic) if section.path]
-    return list(dict.fromkeys([*own, *((entry.model, entry.base_model) for entry in hosted_rewards(config))]))
+    scorers = hosted_rewards(config.reward_lists()).values()
+    return list(dict.fromkeys([*own, *((entry.model, entry.base_model) for entry in scorers)]))
 
 
 def named_datasets(config: ScoreConfig) -> dict[str, Source]:

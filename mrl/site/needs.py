@@ -14,6 +14,7 @@ from huggingface_hub import is_offline_mode
 from mrl.config.code import CodeReward, SandboxOptions
 from mrl.config.model import Fp8Recipe, ModelOptions
 from mrl.config.model_rewards import GenRMReward
+from mrl.config.rewards import hosted_rewards
 from mrl.config.schema import ScoreConfig, Source
 from mrl.config.sglang import SGLang
 from mrl.data.repository import fetched_file, is_on_hub
@@ -23,7 +24,7 @@ from mrl.models.precision import check_fp8_recipe, resolve_precision
 from mrl.reward.sandbox.sandbox import Sandbox
 from mrl.rollout.sglang.requirements import check_same_nccl, check_setup, sglang_python
 from mrl.site.findings import Finding, attempt
-from mrl.site.inputs import all_rewards, check_local_dataset, hosted_rewards, named_datasets, named_models
+from mrl.site.inputs import all_rewards, check_local_dataset, named_datasets, named_models
 from mrl.site.machine import shared_memory
 
 NOT_CACHED = "is not cached; run `mrl fetch` with this config on a machine that has a network and the same HF_HOME"
@@ -37,7 +38,8 @@ print(importlib.metadata.version("sglang"), "on torch", torch.__version__)
 
 def config_findings(config: ScoreConfig | None) -> Iterator[Finding]:
     rewards = all_rewards(config) if config else []
-    precisions = [config.model.precision, *(entry.precision for entry in hosted_rewards(config))] if config else []
+    scorers = hosted_rewards(config.reward_lists() if config else {}).values()
+    precisions = [config and config.model.precision, *(entry.precision for entry in scorers)]
     recipe = (config.model if config else ModelOptions()).fp8_recipe
     yield attempt("FP8", partial(_fp8, recipe), is_needed="fp8" in precisions)
 

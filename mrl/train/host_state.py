@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-SLICE_ELEMENTS = 2**25
+from mrl.models.budgets import SLICE_ELEMENTS
+
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 

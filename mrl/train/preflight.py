@@ -5,13 +5,14 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from mrl.config.model import Parallel
+from mrl.config.rewards import reward_layouts
 from mrl.config.schema import Config, ScoreConfig
 from mrl.data.stream import PromptStream
 from mrl.errors import UserError
 from mrl.models.architecture import Architecture, read_architecture, read_critic
 from mrl.models.fingerprint import model_fingerprint
 from mrl.models.hub import load_tokenizer
-from mrl.parallel.launcher import check_gpus, reward_layouts
+from mrl.parallel.launcher import check_gpus
 from mrl.plan.check import check_memory
 from mrl.reward.combined import RewardPool
 from mrl.rollout.sglang.fp8 import check_engine_precision

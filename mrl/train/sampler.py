@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from mrl.config.schema import ScoreConfig
 from mrl.data.steps import StepCutter
+from mrl.data.text import decode
 from mrl.errors import UserError
 from mrl.parallel.conductor import Conductor
 from mrl.reward.faults import ScorersFailed, excess_faults, reward_metrics
@@ -120,10 +121,9 @@ class Sampler:
 
     def _as_sample(self, group: Group, completion: Completion) -> Sample:
         prompt = (isinstance(completion, Episode) and completion.prompt) or group.prompt
-        text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         sample = Sample(
             prompt=prompt.content,
-            response=str(text),
+            response=decode(self.tokenizer, completion.token_ids),
             answer=prompt.answer,
             row=prompt.row,
             group=group.number,

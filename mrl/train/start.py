@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mrl.config.schema import Config
+from mrl.data.lasting import lasting_objects
 from mrl.parallel.launcher import check_ranks, is_leader, prepare_environment
 from mrl.train.stall import phase
 from mrl.train.warden import Warden
@@ -37,6 +38,7 @@ def run_training(config: Config) -> None:
         world.leave()
 
 
+@lasting_objects()
 def _prepare(config: Config, cleanup: ExitStack) -> "AnyJob":
     if config.task == "rl":
         from mrl.train.preflight import prepare
@@ -65,8 +67,6 @@ def _open_session(
 
 
 def _join_world() -> "World":
-    from mrl.parallel.cuda_only import hide_cuda_only_packages
     from mrl.parallel.world import join_world
 
-    hide_cuda_only_packages()
     return join_world()

@@ -7,10 +7,10 @@ from itertools import batched
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from mrl.config.rewards import reward_layouts
 from mrl.config.schema import ScoreConfig, Source
 from mrl.parallel.conductor import Conductor
-from mrl.parallel.cuda_only import hide_cuda_only_packages
-from mrl.parallel.launcher import check_ranks, is_leader, prepare_environment, reward_layouts
+from mrl.parallel.launcher import check_ranks, is_leader, prepare_environment
 from mrl.reward.combined import RewardPool
 from mrl.train.preflight import read_policy
 from mrl.train.tasks import TaskBuilder, read_problems
@@ -33,15 +33,15 @@ def survey(config: ScoreConfig, source: Source) -> list[tuple[Row, list[float]]]
             if whole.dropped:
                 print(f"Dropped {whole.dropped} rows whose prompts are too long", file=sys.stderr)
 
-        hide_cuda_only_packages()
+        from mrl.parallel.world import join_world
+
+        world = join_world()  # before Megatron is imported
         from mrl.models.hub import load_tokenizer
         from mrl.models.sharded import ShardedModel
-        from mrl.parallel.world import join_world
         from mrl.rollout.policy_engine import policy_engine
         from mrl.train.sampler import Sampler
         from mrl.train.stopwatch import Stopwatch
 
-        world = join_world()
         conductor = cleanup.enter_context(closing(Conductor(world)))
         conductor.lead(lambda: pool.load(conductor))
         arch, outline, count = world.from_leader(lambda: (arch, whole.outline(), len(whole.prompts)))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from mrl.config.schema import EvalSet, Rollout, ScoreConfig, Source
+from mrl.config.schema import EvalSet, ScoreConfig, Source
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import Problems, find_problems
 from mrl.data.reader import read_table
@@ -11,6 +11,7 @@ from mrl.models.architecture import Architecture
 from mrl.models.hub import end_token_ids, load_tokenizer
 from mrl.reward.combined import CombinedReward, RewardPool
 from mrl.rollout.environment import Stage
+from mrl.rollout.settings import sampling_for
 from mrl.rollout.sglang.requirements import CONTEXT_MARGIN
 from mrl.types import Fire, Prompt, Sampling
 
@@ -43,38 +44,22 @@ def read_problems(config: ScoreConfig, source: Source, pool: RewardPool) -> tupl
     return problems, reward
 
 
-def _train_sampling(rollout: Rollout, end_tokens: frozenset[int]) -> Sampling:
-    return Sampling(
-        max_new_tokens=rollout.max_new_tokens,
-        temperature=rollout.temperature,
-        top_k=rollout.top_k or None,
-        top_p=rollout.top_p,
-        stop_token_ids=end_tokens | set(rollout.stop_token_ids),
-        stop_strings=tuple(rollout.stop_strings),
-        fire=Fire(rollout.fire.temperature, rollout.fire.top_k) if rollout.fire else None,
-    )
-
-
-def _eval_sampling(train: Sampling, options: EvalSet) -> Sampling:
-    own = options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"}, exclude_none=True)
-    sampling = replace(train, fire=None, **own)
-    return replace(sampling, top_k=sampling.top_k or None)
-
-
 class TaskBuilder:
     def __init__(self, config: ScoreConfig, models: list[Architecture]) -> None:
         """`models` are all that will read the policy's tokens, the policy first."""
         self.config, self.models = config, models
         tokenizer = load_tokenizer(models[0].path)
         self.chat = ChatFormat(tokenizer, config.data)
-        self.sampling = _train_sampling(config.rollout, end_token_ids(models[0].path, tokenizer))
+        self.end_tokens = end_token_ids(models[0].path, tokenizer)
         if max(config.rollout.stop_token_ids, default=0) >= models[0].vocab:
             raise UserError(f"rollout.stop_token_ids must lie below the model's vocabulary size, {models[0].vocab}")
 
     def build(self, problems: Problems, reward: CombinedReward, own: EvalSet | None = None) -> Task:
-        sampling = _eval_sampling(self.sampling, own) if own else self.sampling
+        rollout = self.config.rollout
+        fire = rollout.fire and Fire(rollout.fire.temperature, rollout.fire.top_k)
+        sampling = sampling_for(rollout, self.end_tokens, **own.drawing if own else {"fire": fire})
         context = min(model.context for model in self.models)
-        context -= CONTEXT_MARGIN if self.config.rollout.engine == "sglang" else 0
+        context -= CONTEXT_MARGIN if rollout.engine == "sglang" else 0
         limit = min(context - sampling.max_new_tokens, self.config.data.max_prompt_tokens or context)
         prompts = self.chat.encode(problems)
         for index, prompt in enumerate(prompts):
@@ -93,8 +78,8 @@ class TaskBuilder:
         for model in self.models:
             model.check_length(max(len(prompt.ids) for prompt in kept) + sampling.max_new_tokens)
         reward.check_fit(problems.select(fitting), sampling.max_new_tokens)
-        samples = own.samples if own else self.config.rollout.group_size
-        environment = self.config.rollout.environment
+        samples = own.samples if own else rollout.group_size
+        environment = rollout.environment
         window = min(model.sliding_window or context for model in self.models) - sampling.max_new_tokens
         stage = Stage(environment, self.chat, min(limit, window), sampling.max_new_tokens) if environment else None
         return Task(kept, len(prompts) - len(kept), samples, sampling, reward, stage)

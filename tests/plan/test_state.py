@@ -4,10 +4,11 @@ import pytest
 
 from mrl.config.algorithm import Optim
 from mrl.config.model import Parallel
-from mrl.plan import defaults
+from mrl.plan.activations import LOGIT_CHUNK_ELEMENTS
 from mrl.plan.dimensions import find_dimensions, with_scalar_head
 from mrl.plan.job import Role
 from mrl.plan.state import rank_state, whole_bytes
+from mrl_kernels.logprobs import CHUNK_ELEMENTS
 from tests.support.ranks import on_ranks
 from tests.support.scoring import save_scorer
 from tests.support.sharded import sharded_model
@@ -92,15 +93,5 @@ def test_built_in_dimensions_give_the_published_number_of_parameters(name, param
     assert whole_bytes(Role("", "", find_dimensions(name), Parallel(), "bf16")) == 2 * parameters
 
 
-def test_the_planner_has_the_sizes_that_a_run_uses():
-    def check(world):
-        from mrl.rollout.sglang import command
-        from mrl.train import host_state
-        from mrl_kernels import logprobs
-
-        assert defaults.LOGIT_CHUNK_ELEMENTS == logprobs.CHUNK_ELEMENTS
-        assert defaults.OPTIMIZER_SLICE_ELEMENTS == host_state.SLICE_ELEMENTS
-        assert f"--mem-fraction-static {defaults.COLOCATED_MEMORY_FRACTION}" in command.COLOCATED_GPU_FLAGS
-        assert f"--max-total-tokens {defaults.CPU_ENGINE_TOKENS}" in command.CPU_FLAGS
-
-    on_ranks(1, check)
+def test_the_planner_has_the_kernels_chunk():
+    assert LOGIT_CHUNK_ELEMENTS == CHUNK_ELEMENTS

@@ -3,13 +3,17 @@
 import torch
 import torch.distributed as dist
 
-from mrl.rollout.reshard.buckets import Buffers, bucket_size, into_buckets, stage_slots
+from mrl.rollout.reshard.buckets import Buffers, into_buckets, stage_slots
 from tests.models.test_weights import BY_FAMILY
 from tests.support.ranks import on_ranks
 from tests.support.sharded import sharded_model
 from tests.support.tiny import as_saved, save_index_valued
 
 MIB = 0.01
+
+
+def bucket_size(bucket):
+    return sum(slot.size for slot in bucket)
 
 
 def assemble(model):

@@ -9,9 +9,9 @@ from scipy.stats import binomtest
 from mrl.config.schema import Data
 from mrl.data.chat import ChatFormat
 from mrl.offline.batcher import Batcher
-from mrl.reward.math import have_same_answer
 from mrl.reward.workers import LocalWorkers
 from mrl.search.answers import Answers
+from mrl.search.math_answers import have_same_answer
 from mrl.search.memo import Memo
 from mrl.search.results import Cell, Result, estimate, pass_at_k_rows
 from mrl.search.writer import Author, ModelWriter

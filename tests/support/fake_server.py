@@ -59,7 +59,7 @@ class Fake:
         return kind
 
     async def server_info(self):
-        return {"version": "1.0.1", "tp_size": 1, "dp_size": 1, "pp_size": 1}
+        return {"version": "1.0.1", "tp_size": 1, "dp_size": 1, "pp_size": 1, "max_req_input_len": 4096}
 
     async def generate(self, input_ids, sampling_params, **_):
         return await asyncio.gather(*map(self.respond, input_ids, sampling_params))

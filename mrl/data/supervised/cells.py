@@ -1,6 +1,5 @@
 """The kinds of value in a supervised row, and errors that name the row."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from mrl.config.schema import Data, EvalSet
-from mrl.data.columns import find_problems, is_blank, is_text
+from mrl.data.columns import find_problems, is_blank, is_text, nested
 from mrl.data.reader import Table
 from mrl.errors import UserError
 from mrl.types import Messages, Row
@@ -49,10 +48,13 @@ class Dataset:
         return dict(zip(wanted, found, strict=True))
 
     def each[T](self, parse: Callable[[int, Row], T]) -> list[T]:
-        parsed = []
-        for index, row in enumerate(self.table.rows):
-            with naming(self.table.where(index)):
+        parsed: list[T] = []
+        try:
+            for index, row in enumerate(self.table.rows):
                 parsed.append(parse(index, row))
+        except BadRow:
+            with naming(self.table.where(len(parsed))):
+                raise
         return parsed
 
 
@@ -64,14 +66,6 @@ def has(row: Row, *keys: str) -> bool:
 def unknown_layout(row: Row, known: str) -> BadRow:
     filled = ", ".join(repr(key) for key in row if has(row, key))
     return BadRow(f"expected {known}, but it fills in {filled or 'no column'}")
-
-
-def nested(value: Any) -> Any:
-    """A table without nested columns holds them as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            return json.loads(value)
-    return value
 
 
 def as_string(value: Any, key: str = "it") -> str:

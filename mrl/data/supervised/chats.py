@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import batched
 from typing import Any
 
-from mrl.data.columns import as_text
-from mrl.data.supervised.cells import BadRow, Dataset, as_string, as_turns, has, is_chat, nested, unknown_layout
+from mrl.data.columns import as_text, nested
+from mrl.data.supervised.cells import BadRow, Dataset, as_string, as_turns, has, is_chat, unknown_layout
 from mrl.types import Messages, Row
 
 CHAT_KEYS, REPLY_KEYS = ("messages", "conversations"), ("completion", "response")

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel
 
-from mrl.data.columns import as_text, is_prompt
+from mrl.data.columns import as_text, is_prompt, nested
 from mrl.data.steps import split_steps
-from mrl.data.supervised.cells import BadRow, Chance, Nested, String, has, nested, parse, unknown_layout
+from mrl.data.supervised.cells import BadRow, Chance, Nested, String, has, parse, unknown_layout
 from mrl.types import Row
 
 LAYOUTS = (

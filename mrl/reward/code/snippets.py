@@ -88,29 +88,3 @@ def _parse(source: str) -> ast.Module:
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UserError(f"the test code {source!r:.60} is not valid Python ({error}); fix or remove that row") from None
-
-
-def _is_innermost(call: ast.Call) -> bool:
-    return not any(isinstance(node, ast.Call) for argument in call.args for node in ast.walk(argument))
-
-
-def _complete(source: str, tree: ast.Module, used: set[str], entry_point: str | None) -> str:
-    """A check that is defined and never called would pass any program."""
-    calls = []
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name not in used:
-            if node.name == "check" and entry_point:
-                calls.append(f"check({entry_point})")
-            elif node.name.startswith("test") and not node.args.args:
-                calls.append(f"{node.name}()")
-            elif node.name == "check" or node.name.startswith("test"):
-                raise UserError(
-                    f"a test defines {node.name}(...) and never calls it; add the call, or for check(candidate), "
-                    "an `entry_point` column with the function's name"
-                )
-    if not calls and all(isinstance(node, (*DEFINITIONS, ast.Import, ast.ImportFrom)) for node in tree.body):
-        raise UserError(
-            f"the test {source!r:.60} runs nothing, so any program would pass; move it to `test_setup_code`, "
-            "or add the statements that run it"
-        )
-    return "\n".join([source, *calls])

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mrl.config.model import Parallel
 from mrl.config.model_rewards import GenRMReward
 from mrl.data.chat import ChatEncoder
 from mrl.data.columns import Problems
+from mrl.data.text import decode
 from mrl.errors import UserError
 from mrl.models.architecture import read_judge
 from mrl.models.hub import end_token_ids
@@ -19,7 +19,7 @@ from mrl.reward.genrm.prompts import JudgePrompts
 from mrl.reward.hosted import NOT_FINITE, HostedModel, first_of_two, render_chat
 from mrl.reward.resources import Resources
 from mrl.rollout.engine import Engine
-from mrl.rollout.sglang.requirements import CONTEXT_MARGIN, check_setup
+from mrl.rollout.sglang.requirements import CONTEXT_MARGIN, check_frozen
 from mrl.types import Completion, Request, Sampling, Score
 
 if TYPE_CHECKING:
@@ -36,14 +36,10 @@ class HostedJudge(Judge):
         arch = read_judge(config.model, config.base_model)
         self.model = HostedModel(config, resources, arch, is_sharded=config.engine == "embedded")
         if config.engine == "sglang":
-            from mrl.rollout.sglang.fp8 import check_engine_precision
-
             if arch.adapter:
                 raise UserError(f"{config.model} is an adapter, which only engine: embedded merges; merge it first")
             with self._naming_its_own_options():
-                check_setup(config.sglang)
-                arch.check_layout(Parallel(tp=config.sglang.tp), "rollout.sglang")
-                check_engine_precision(arch, config.sglang, self.model.options.precision, is_frozen=True)
+                check_frozen(arch, config.sglang, self.model.options.precision)
             self.model.context -= CONTEXT_MARGIN
         tokenizer = self.model.tokenizer
         self.encoder = ChatEncoder(tokenizer, also_control=filter(TAG.fullmatch, tokenizer.get_added_vocab()))
@@ -99,8 +95,7 @@ class HostedJudge(Judge):
     def limit_to_cache(self) -> None:
         """Once loaded. A case beyond the KV cache is then too long, where it would be an error."""
         if self.config.engine == "embedded" and self.config.rationales:
-            handle = self.model.handle
-            self.model.context = min(self.model.context, handle.conductor.objects[handle.number].cache_tokens)
+            self.model.context = min(self.model.context, self.model.handle.own.cache_tokens)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -128,7 +123,7 @@ class HostedJudge(Judge):
             return NOT_FINITE
         is_whole = completion.finish_reason == "stop"
         ids = completion.token_ids[:-1] if is_whole else completion.token_ids
-        return Rationale(str(self.model.tokenizer.decode(ids, clean_up_tokenization_spaces=False)), is_whole)
+        return Rationale(decode(self.model.tokenizer, ids, specials=True), is_whole)
 
     def choose(self, cases: Sequence[Case]) -> list[Score]:
         requests = self._requests(cases, wants_verdict=True)

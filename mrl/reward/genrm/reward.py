@@ -1,6 +1,5 @@
 """The four modes: from a judge's rationales and verdicts to scores."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations, islice
@@ -18,7 +17,7 @@ from mrl.reward.genrm.prompts import JudgePrompts, read_mark
 from mrl.reward.hosted import outlines
 from mrl.reward.resources import Resources
 from mrl.reward.trained import with_trained_settings
-from mrl.types import Sample, Score
+from mrl.types import Sample, Score, by_group
 
 if TYPE_CHECKING:
     from mrl.parallel.conductor import Conductor
@@ -84,11 +83,9 @@ class GenRM(Reward):
         ]
 
     def _win_rates(self, samples: Sequence[Sample]) -> list[Score]:
-        groups = defaultdict(list)
-        for index, sample in enumerate(samples):
-            groups[sample.group].append(index)
-        self._check_group(max(map(len, groups.values())))
-        pairs = [pair for members in groups.values() for pair in combinations(members, 2)]
+        groups = by_group(samples)
+        self._check_group(max(map(len, groups)))
+        pairs = [pair for members in groups for pair in combinations(members, 2)]
         verdicts = iter(self._verdicts([(samples[a], samples[b]) for i, j in pairs for a, b in ((i, j), (j, i))]))
         bouts: list[list[Score]] = [[] for _ in samples]
         rationales: list[list[str]] = [[] for _ in samples]

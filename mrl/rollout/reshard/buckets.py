@@ -56,10 +56,6 @@ def into_buckets(slots: Iterable[Slot], model: ShardedModel, mib: float) -> list
     return [sorted(bucket, key=lambda slot: fp8_width(slot.name, slot.shape)) for bucket in buckets]
 
 
-def bucket_size(bucket: Bucket) -> int:
-    return sum(slot.size for slot in bucket)
-
-
 def parcels_of(bucket: Bucket, dtype: torch.dtype, is_fp8: bool) -> list[Parcel]:
     """What an engine receives of it, in order."""
     wholes = [Parcel(slot.name, slot.shape, dtype) for slot in bucket]

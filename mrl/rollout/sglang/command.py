@@ -9,6 +9,7 @@ from mrl.models.architecture import Architecture
 from mrl.models.hub import model_folder
 from mrl.models.precision import parameter_dtype
 from mrl.rollout.sglang.fp8 import reloadable_fp8
+from mrl.rollout.sglang.placement import COLOCATED_MEMORY_FRACTION, CPU_ENGINE_TOKENS
 from mrl.rollout.sglang.process import Launch
 from mrl.rollout.sglang.requirements import sglang_python
 
@@ -24,11 +25,10 @@ TRAINER_ONLY = (
     "CUDA_DEVICE_MAX_CONN",
     "CUDA_VISIBLE_",
 )
-# Beside a colocated engine stay the policy's weights and two buckets.
-COLOCATED_GPU_FLAGS = "--enable-memory-saver --mem-fraction-static 0.75"
+COLOCATED_GPU_FLAGS = f"--enable-memory-saver --mem-fraction-static {COLOCATED_MEMORY_FRACTION}"
 CPU_FLAGS = (
     "--device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
-    "--disable-overlap-schedule --sleep-on-idle --skip-server-warmup --max-total-tokens 16384"
+    f"--disable-overlap-schedule --sleep-on-idle --skip-server-warmup --max-total-tokens {CPU_ENGINE_TOKENS}"
 )
 
 

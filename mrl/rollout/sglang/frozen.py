@@ -24,6 +24,10 @@ class _NextLogprobs:
 
 
 class FrozenSGLang(SGLangServers):
+    @property
+    def cache_tokens(self) -> int:
+        return min(server.cache_tokens for server in self.pool.servers)
+
     def _make_ready(self, version: int) -> bool:
         torch.cuda.empty_cache()  # such as what the policy's KV cache took
         self.world.barrier()

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from mrl.config.sglang import SGLang
 from mrl.errors import UserError
 
+# Beside a colocated engine stay the policy's weights and two buckets.
+COLOCATED_MEMORY_FRACTION = 0.75
+CPU_ENGINE_TOKENS = 16384
+
 
 @dataclass(frozen=True)
 class Site:

@@ -5,8 +5,11 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+from mrl.config.model import Parallel, Precision
 from mrl.config.sglang import SGLang
 from mrl.errors import UserError
+from mrl.models.architecture import Architecture
+from mrl.rollout.sglang.fp8 import check_engine_precision
 
 SERIES = "1.0."
 INSTALL = (
@@ -63,3 +66,10 @@ def check_setup(options: SGLang) -> None:
             raise UserError('rollout.sglang.ray_address needs Ray; pip install "ray>=2.50", at the cluster\'s version')
     else:
         check_interpreter(sglang_python(options))
+
+
+def check_frozen(arch: Architecture, options: SGLang, precision: Precision) -> None:
+    """For servers that load their own weights."""
+    check_setup(options)
+    arch.check_layout(Parallel(tp=options.tp), "rollout.sglang")
+    check_engine_precision(arch, options, precision, is_frozen=True)

@@ -35,7 +35,7 @@ class Server:
         on_failure: Callable[[], None],
     ) -> None:
         self.index, self.http, self.keys, self.timeout, self.on_failure = index, http, keys, timeout, on_failure
-        self.url, self.tp = "", 0
+        self.url, self.tp, self.cache_tokens = "", 0, 0
         self.failure: str | None = None
         self.load = 0  # responses assigned and not finished
         self.is_serving = asyncio.Event()
@@ -134,7 +134,7 @@ class Server:
             raise UserError(
                 f"the server at {url} uses data or pipeline parallelism; run one server per replica, with TP only"
             )
-        self.tp = info["tp_size"]
+        self.tp, self.cache_tokens = info["tp_size"], info["max_req_input_len"]
         await self.try_admin("/end_weight_update")
 
     async def resume_serving(self) -> None:

@@ -55,7 +55,7 @@ class Course[R: Record]:
 
 
 def length_limit(config: Config, arch: Architecture) -> int:
-    return min(filter(None, (arch.context, arch.sliding_window, config.supervised.max_tokens)))
+    return min(arch.usable_context, config.supervised.max_tokens or arch.context)
 
 
 def own_tokenizer(config: Config) -> "PreTrainedTokenizerBase":
