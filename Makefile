@@ -8,7 +8,7 @@ WHEEL_ARCH ?= x86_64
 # Without cached bytecode, each of the many processes that tests start takes three times as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test sglang-cpu test-stack test-install lint bench bench-sglang bench-rewards curves gpu-check gpu-wheels constraints
+.PHONY: install demo test sglang-cpu test-stack test-docs test-install lint docs bench bench-floors bench-sglang bench-rewards curves gpu-check gpu-wheels constraints
 
 install: .venv/.installed
 
@@ -27,7 +27,7 @@ demo: install
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) launch/train.py --config configs/demo.yaml run.dir=$$dir
 
 # These start more ranks than a machine has GPUs.
-test test-stack: export CUDA_VISIBLE_DEVICES :=
+test test-stack test-docs: export CUDA_VISIBLE_DEVICES :=
 
 test: install
 	$(BIN)/pytest -q -n 2
@@ -50,6 +50,12 @@ sglang-cpu: .venv-sglang/.installed
 test-stack: install sglang-cpu .venv-te/.installed
 	$(BIN)/pytest -q -m stack -n 2 --dist loadfile
 
+test-docs: install
+	$(BIN)/pytest -q -m docs
+
+docs: install
+	$(BIN)/python docs/reference.py > docs/reference.md
+
 test-install: install
 	UV=$(abspath $(UV)) tests/install.sh
 
@@ -62,6 +68,12 @@ lint: install
 bench: install
 	$(INSTALL) --python $(BIN)/python --editable '.[bench]'
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+bench-floors: install
+	$(BIN)/python benchmarks/algorithms.py
+	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/offline.py
+	$(BIN)/python benchmarks/scale.py
 
 bench-sglang: install sglang-cpu
 	$(BIN)/python benchmarks/weight_sync.py --placement colocated

@@ -16,8 +16,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.benchmark import Timer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
+from processes import write_rows
 from shapes import QWEN3_1_7B, TOY
-from step_time import Result, run_mrl, run_trl, write_rows
+from step_time import Result, run_mrl, run_trl
 from workloads import GROUP_SIZE, RANDOM_WORKLOADS, Workload
 
 PEAK_SHARE_TARGET, SPEED_UP_TARGET = 40, 3

@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mrl.config.schema import ScoreConfig
 from mrl.models.precision import parameter_dtype
 from mrl.parallel.conductor import Conductor
-from mrl.parallel.cuda_only import hide_cuda_only_packages
 from mrl.parallel.world import join_world
 from mrl.reward.combined import RewardPool
 from mrl.types import Sample
@@ -50,7 +49,6 @@ def main() -> None:
     template = layout.format("{{ question }}", "{{ response }}")
     entry = {"type": "genrm", "model": options.model, "mode": "yes_no", "template": template}
     config = ScoreConfig.model_validate({"rewards": [entry]})
-    hide_cuda_only_packages()
     conductor = Conductor(join_world())
     device, tokenizer = conductor.world.device, AutoTokenizer.from_pretrained(options.model, padding_side="left")
     peer = AutoModelForCausalLM.from_pretrained(options.model, dtype=parameter_dtype("auto")).to(device)

@@ -4,10 +4,8 @@ import argparse
 import json
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from itertools import batched
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from mrl_kernels.matmul import cpu_has_bf16
+from processes import metrics_of, timed, write_rows
 from workloads import LEARNING_RATE, MODEL
 
 PAIRS, STEPS = 16, 3  # the first step warms up
@@ -50,7 +49,7 @@ def make_rows(tokens: int, spread: float) -> list[dict]:
 
 
 def time_mrl(rows: list[dict], folder: Path) -> float:
-    (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows(folder / "pairs.jsonl", rows)
     config = {
         "task": "reward_model",
         "model": {"path": MODEL},
@@ -60,28 +59,18 @@ def time_mrl(rows: list[dict], folder: Path) -> float:
         "run": {"dir": "mrl", "save_every": None},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "mrl", "train", "--config", folder / "config.yaml"]
-    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-    lines = (folder / "mrl/metrics.jsonl").read_text().splitlines()
-    return statistics.median(json.loads(line)["step_seconds"] for line in lines[1:])
+    timed("-m", "mrl", "train", "--config", folder / "config.yaml")
+    return statistics.median(step["step_seconds"] for step in metrics_of(folder / "mrl")[1:])
 
 
 def time_trl(rows: list[dict], folder: Path, precision: str, micro_batch: int) -> float:
     from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
+    from transformers import PrinterCallback
     from trl import RewardConfig, RewardTrainer
 
-    seconds = []
+    from step_timer import StepTimer
 
-    class StepTimer(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            self.start = time.perf_counter()
-
-        def on_step_end(self, *_, **__):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - self.start)
-
+    timer = StepTimer()
     options = RewardConfig(
         output_dir=str(folder / "trl"),
         use_cpu=not torch.cuda.is_available(),
@@ -101,10 +90,10 @@ def time_trl(rows: list[dict], folder: Path, precision: str, micro_batch: int) -
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = RewardTrainer(MODEL, options, train_dataset=Dataset.from_list(rows), callbacks=[StepTimer()])
+    trainer = RewardTrainer(MODEL, options, train_dataset=Dataset.from_list(rows), callbacks=[timer])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    median = statistics.median(seconds[1:])
+    median = statistics.median(timer.seconds[1:])
     print(f"TRL with {precision}, {micro_batch} pairs per micro-batch: {median:.2f} s", file=sys.stderr)
     return median
 

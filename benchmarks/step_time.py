@@ -5,22 +5,25 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from mrl_kernels.matmul import cpu_has_bf16
-from workloads import ALL_WORKLOADS, GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, Rows
+from processes import metrics_of, timed, write_rows
+from workloads import ALL_WORKLOADS, GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS
 
 HERE = Path(__file__).parent
 TRL_PRECISIONS = ["bf16", "bf16-autocast"] if torch.cuda.is_available() or cpu_has_bf16() else ["fp32"]
-# (sequences per micro-batch, KV cache): the fastest on the machine of docs/performance.md. --sweep looks again.
-TRL_FASTEST = {"short": (8, "dynamic"), "long-prompt": (2, "static"), "long-response": (4, "static")}
-TRL_SWEEP = list(itertools.product([2, 4, 8, 16], ["dynamic", "static"]))
+# (precision, sequences per micro-batch, KV cache): the fastest on the machine of docs/performance.md.
+TRL_FASTEST = {name: (TRL_PRECISIONS[0], size, "static") for name, size in zip(WORKLOADS, (4, 1, 2), strict=True)}
+TRL_SWEEP = list(itertools.product(TRL_PRECISIONS, [1, 2, 4, 8, 16], ["dynamic", "static"]))
+# mrl has glibc keep freed memory. TRL's users can too, and it makes TRL up to a sixth faster.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 @dataclass(frozen=True)
@@ -29,25 +32,16 @@ class Result:
     peak_gib: float
     response_length: float
     steps: list[dict[str, float]] = field(repr=False)  # the metrics of those that were timed
+    start_seconds: float = 0.0  # until the first step begins
 
 
 def measure(command: list[object], run: Path) -> Result:
     """The median of the steps after the first, and the peak resident memory of the trainer's process."""
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            sys.exit(log.read())
-    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][1:]
+    started, usage = time.time(), timed(*command)
+    first, *steps = metrics_of(run)
     seconds = statistics.median(step["step_seconds"] for step in steps)
     length = statistics.mean(step["response_length_mean"] for step in steps)
-    return Result(seconds, usage.ru_maxrss / 2**20, length, steps)
-
-
-def write_rows(file: Path, rows: Rows) -> Path:
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return file
+    return Result(seconds, usage.peak_gib, length, steps, first["time"] - first["step_seconds"] - started)
 
 
 def run_mrl(name: str, data: Path, steps: int, *overrides: str, model: str = MODEL) -> Result:
@@ -85,8 +79,9 @@ def main() -> None:
     parser.add_argument("--sweep", action="store_true", help="try more settings of TRL, and keep the fastest")
     parser.add_argument("--gsm8k", type=Path, default=HERE.parents[1] / "shared/data/gsm8k", help="holds train.jsonl")
     args = parser.parse_args()
-    print("| Workload | mrl s/step | TRL s/step | Speed-up | mrl GiB | TRL GiB | Memory ratio | Reply tokens |")
-    print("|---|---|---|---|---|---|---|---|", flush=True)
+    os.environ.update(ALLOCATOR)
+    print("| Workload | mrl s/step | TRL s/step | Speed-up | mrl GiB | TRL GiB | Ratio | Reply tokens | Start-up, s |")
+    print("|---|---|---|---|---|---|---|---|---|", flush=True)
     for name in args.workloads:
         if name == "long-prompt" and not (args.gsm8k / "train.jsonl").exists():
             print(f"| {name} | skipped: pass --gsm8k, a folder with GSM8K's train.jsonl |")
@@ -97,12 +92,13 @@ def main() -> None:
                 WORKLOADS[name].steps,
             )
             ours = run_mrl(name, data, steps)
-            settings = itertools.product(TRL_PRECISIONS, TRL_SWEEP if args.sweep else [TRL_FASTEST[name]])
-            trl = min((run_trl(name, data, steps, p, *rest) for p, rest in settings), key=lambda result: result.seconds)
+            settings = TRL_SWEEP if args.sweep else [TRL_FASTEST[name]]
+            trl = min((run_trl(name, data, steps, *each) for each in settings), key=lambda result: result.seconds)
         print(
             f"| {name} | {ours.seconds:.1f} | {trl.seconds:.1f} | {trl.seconds / ours.seconds:.2f}x "
             f"| {ours.peak_gib:.2f} | {trl.peak_gib:.2f} | {ours.peak_gib / trl.peak_gib:.2f} "
-            f"| {ours.response_length:.0f}, {trl.response_length:.0f} |",
+            f"| {ours.response_length:.0f}, {trl.response_length:.0f} "
+            f"| {ours.start_seconds:.1f}, {trl.start_seconds:.1f} |",
             flush=True,
         )
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from step_timer import StepTimer
 from workloads import ALL_WORKLOADS, GROUP_SIZE, LEARNING_RATE, MODEL
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -25,20 +25,12 @@ args = parser.parse_args()
 workload = ALL_WORKLOADS[args.workload]
 
 
-class StepTimer(TrainerCallback):
-    def on_step_begin(self, *_, **__):
-        self.start = time.perf_counter()
-
-    def on_step_end(self, *_, **__):
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.seconds = time.perf_counter() - self.start
-
+class StepLog(StepTimer):
     def on_log(self, *_, logs, **__):
         if "completions/mean_length" in logs:
-            line = {"step_seconds": self.seconds, "response_length_mean": logs["completions/mean_length"]}
+            line = {"step_seconds": self.seconds[-1], "response_length_mean": logs["completions/mean_length"]}
             with (args.out / "metrics.jsonl").open("a") as file:
-                print(json.dumps(line), file=file)
+                print(json.dumps(line | {"time": time.time()}), file=file)
 
 
 def reward(completions, answer, **_):
@@ -52,7 +44,7 @@ GRPOTrainer(
     train_dataset=Dataset.from_list(
         [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
     ),
-    callbacks=[StepTimer()],
+    callbacks=[StepLog()],
     args=GRPOConfig(
         output_dir=str(args.out),
         use_cpu=not torch.cuda.is_available(),
