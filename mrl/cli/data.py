@@ -33,8 +33,9 @@ def hard(
     overrides: Overrides = None,
 ) -> None:
     """Keep the hard rows of a dataset, by AceCoder's rule."""
+    from mrl.config.data import Source
     from mrl.config.load import load_config
-    from mrl.config.schema import ScoreConfig, Source
+    from mrl.config.schema import ScoreConfig
     from mrl.curate.hard import hard_subset, recorded_pass_rates
     from mrl.data.reader import read_table
     from mrl.data.writer import JsonLinesOutput
@@ -64,7 +65,7 @@ def pairs(
     source: Annotated[str, typer.Option("--input", metavar="FILE", help="AceCode rows.")], output: Output = None
 ) -> None:
     """Make preference pairs from AceCode rows, by AceCoder's rule."""
-    from mrl.config.schema import Source
+    from mrl.config.data import Source
     from mrl.curate.pairs import preference_pairs
     from mrl.data.reader import read_table
     from mrl.data.writer import JsonLinesOutput
@@ -85,8 +86,9 @@ def rationales(
     overrides: Overrides = None,
 ) -> None:
     """Sample a judge's rationales, and keep those that reach the right verdict."""
+    from mrl.config.data import Source
     from mrl.config.load import load_config
-    from mrl.config.schema import ScoreConfig, Source
+    from mrl.config.schema import ScoreConfig
     from mrl.curate.rationales import write_rationales
 
     settings = load_config(ScoreConfig, config, overrides or ())

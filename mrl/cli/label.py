@@ -14,9 +14,9 @@ def label(
     overrides: Overrides = None,
 ) -> None:
     """Label reasoning steps with Monte Carlo values, by OmegaPRM."""
+    from mrl.config.data import Source
     from mrl.config.label import LabelConfig
     from mrl.config.load import load_config
-    from mrl.config.schema import Source
     from mrl.curate.label import label_steps
 
     settings = load_config(LabelConfig, config, overrides or ())

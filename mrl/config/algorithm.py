@@ -1,4 +1,4 @@
-"""The `algorithm`, `optim` and `critic` sections. docs/algorithms.md describes them."""
+"""The `algorithm`, `optim` and `critic` sections."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -21,39 +21,74 @@ FromSteps = Literal["step_reward", "step_gae", "step_discounted_gae"]
 
 class Mismatch(Section):
     correction: Literal["truncated", "mask", "none"] = "truncated"
+    """Weights each token's policy loss by trainer / sampler probability: `truncated` caps the weight at `cap`, `mask`
+    zeroes it outside [1 / cap, cap], `none` leaves it at 1. FIRE's first token is exempt."""
     cap: AboveOne = 2.0
+    """The bound of that weight."""
 
 
 class Algorithm(Section):
-    """The defaults are GRPO's. `name` replaces some of them, and a key that is given replaces both."""
-
     name: str = "grpo"
+    """A preset, which changes the defaults below. A key that is given replaces both."""
     advantage: Literal[FromGroups, "returns", FromCritic, FromSteps] = "group_z_score"
+    """The estimator. Those for groups give exactly 0 in a constant or lone group."""
     whiten: bool = False
+    """(A - mean) / sqrt(sample variance + 1e-8) over the whole rollout's tokens, or its steps for `step_gae` and
+    `step_reward`."""
     gamma: Fraction = 1.0
+    """The discount."""
     lam: Fraction = 0.95
+    """GAE's lambda."""
     reward_clip: PositiveFloat | None = None
+    """Clips a response's reward, or each step's, to within this of 0, before any KL is subtracted."""
     loss: Literal["clipped", "cispo"] = "clipped"
+    """PPO's clipped loss, or CISPO's."""
     ratio: Literal["token", "sequence", "step"] = "token"
+    """What shares one ratio of new to old probability."""
     clip_low: Share = 0.2
+    """The ratio is clipped at 1 - this."""
     clip_high: PositiveFloat = 0.2
+    """And at 1 + this."""
     dual_clip: AboveOne | None = None
+    """Caps the ratio where the advantage is negative; 3 is usual."""
     aggregation: Literal["token_mean", "sequence_mean", "step_mean", "constant"] = "token_mean"
+    """`sequence_mean` and `step_mean` average within each response or step first. `constant` divides by samples x
+    `max_new_tokens`. Each spans the whole update, across ranks."""
     mask_truncated: bool = False
+    """A response that hit the length limit leaves both losses and their denominators. It still shapes baselines and
+    whitening."""
     entropy_coef: NonNegativeFloat = 0.0
+    """The weight of the entropy bonus."""
     kl_coef: NonNegativeFloat = 0.0
+    """The weight of the KL term. Above 0 it loads the reference."""
     kl_in: Literal["loss", "reward"] = "loss"
+    """With `reward` it is subtracted from each token's reward, at the weights before the step's first update."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """With d = log reference - log policy: `k1` is -d, `k2` is d^2 / 2 and `k3` is e^d - d - 1. In the loss, `k1`'s
+    gradient is 0 on average, so `kl_in: loss` turns a preset's `k1` into `k3`."""
     kl_target: PositiveFloat | None = None
+    """After each step, multiplies the coefficient by 1 + clip(`kl` / target - 1, -0.2, 0.2) x samples / `kl_horizon`,
+    where `kl` is the logged mean per token."""
     kl_horizon: PositiveInt = 10_000
+    """In samples."""
     value_clip: PositiveFloat | None = 0.2
+    """The critic's loss is the mean of max((V - G)^2, (V' - G)^2) / 2, where V' is V kept within this of its old value,
+    and G is the advantage before whitening plus that old value. `null` drops the second term."""
     critic_warmup: NonNegativeInt = 0
+    """Steps in which only the critic learns. The policy's `lr`, `loss` and `grad_norm` read 0; its schedule and an
+    adaptive KL coefficient start afterwards."""
     updates_per_rollout: PositiveInt = 1
+    """Splits a step's groups over this many optimizer updates."""
     mini_batch_samples: PositiveInt | None = None
+    """In place of that: an update for each run of this many samples. The last may have fewer."""
     epochs_per_rollout: PositiveInt = 1
+    """Passes over those mini-batches, in the same order."""
     max_refills: NonNegativeInt = 0
+    """Dynamic sampling: how often a step may replace its groups of equal rewards with fresh prompts. Those are drawn at
+    random and do not advance the epoch. It then trains the groups that it has kept, however few."""
     mismatch: Mismatch = Mismatch()
     shortcuts: bool = True
+    """`false` runs every sample, and every old-log-prob pass. Only speed and the per-token metrics change."""
 
     @model_validator(mode="before")
     @classmethod
@@ -87,14 +122,24 @@ class Algorithm(Section):
 
 class Optim(Section):
     lr: NonNegativeFloat = 1e-6
+    """AdamW's rate. Supervised tasks and the critic default to 1e-5."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's."""
     eps: PositiveFloat = 1e-8
+    """AdamW's."""
     weight_decay: NonNegativeFloat = 0.0
+    """Not applied to norms and biases."""
     max_grad_norm: PositiveFloat | None = 1.0
+    """`null` turns clipping off."""
     warmup_steps: NonNegativeInt = 0
+    """Of linear warm-up. Schedules count the run's steps, not its updates."""
     schedule: Literal["constant", "cosine"] = "constant"
+    """A resumed run of another length follows the new length's cosine."""
     min_lr_share: Fraction = 0.0
+    """The share of the rate that a cosine falls towards at the run's end."""
     offload: bool = False
+    """Keep master weights and Adam's moments in host memory, which leaves 6 bytes a bf16 parameter on the GPU. Each
+    update moves them there and back, a slice at a time."""
 
     @model_validator(mode="after")
     def refuse_options_without_effect(self) -> Self:
@@ -109,5 +154,9 @@ class CriticOptim(Optim):
 
 class Critic(Section):
     path: Text | None = None
+    """By default the policy's. A language model gets a head of zeros, and a reward model keeps its own. It must share
+    the policy's vocabulary."""
     parallel: Parallel | None = None
+    """By default the policy's layout."""
     optim: CriticOptim = CriticOptim()
+    """With its own defaults, and not the policy's values."""

@@ -9,9 +9,17 @@ from mrl.config.section import CodeName, Section
 
 class Environment(Section):
     factory: CodeName
+    """`file.py:Name` or `module:Name`: a class, or a function that returns an instance."""
     options: dict[str, Any] = {}
+    """Its keyword arguments."""
     max_turns: PositiveInt = 8
+    """Of the model. `step` sees the last one too."""
     turn_tokens: PositiveInt | None = None
+    """The most tokens in one turn."""
     role: Literal["user", "tool", "none"] = "user"
+    """An observation is a message of this role in the chat template. `none` appends its text as it is, inside the
+    model's turn; use it with `stop_strings`."""
     concurrency: PositiveInt = 32
+    """Threads for plain methods."""
     timeout_seconds: PositiveFloat = 600
+    """A call that takes longer ends the run. Give tools their own limits, and report those as observations."""

@@ -1,4 +1,4 @@
-"""The config of `mrl label`. docs/labelling.md describes it."""
+"""The config of `mrl label`."""
 
 from typing import Literal, Self
 
@@ -12,16 +12,27 @@ from mrl.config.section import Section, Share
 
 class OmegaPRM(Section):
     format: Literal["tree", "flat"] = "tree"
+    """Of `reasoning_steps` in the output."""
     filter_samples: NonNegativeInt = 32
+    """A question's first samples, which also give its own value. 0 keeps every question."""
     rollouts: PositiveInt = 16
+    """For each other state."""
     max_searches: PositiveInt = 20
+    """For each question."""
     max_rollouts: PositiveInt = 200
+    """For each question; checked between searches."""
     alpha: Share = 0.5
+    """In a search's priority."""
     beta: Share = 0.9
+    """In the same."""
     length_scale: PositiveFloat = 500
+    """In the same, in words."""
     exploration: NonNegativeFloat = 0.125
+    """In the same."""
     pass_score: float = 1.0
+    """The first reward's score for a right solution."""
     questions_in_flight: PositiveInt = 256
+    """Their requests are batched together. Raise it with the number of GPUs."""
 
 
 class LabelConfig(ScoreConfig):

@@ -15,18 +15,28 @@ DEFAULT_VOTES = {"score": 1, "yes_no": 0, "cot_vote": 4, "pairwise": 0}
 
 class HttpOptions(Section):
     api_key_env: Text | None = None
+    """The environment variable that holds a bearer token. None is sent otherwise."""
     timeout_seconds: PositiveFloat = 120.0
+    """For each attempt."""
     attempts: PositiveInt = 3
+    """Waits between them start at 1 s and double, or follow `Retry-After`. Once more than `concurrency` requests in a
+    row get no answer, the rest of the batch fails at once."""
     concurrency: PositiveInt = 32
+    """Requests in flight."""
 
 
 class RemoteReward(RewardEntry, HttpOptions):
     type: Literal["remote"]
     url: HttpUrl
+    """Without a path, `/get_reward` is added."""
     batch_size: PositiveInt = 32
+    """Samples in a request."""
     concurrency: PositiveInt = 4
+    """Requests in flight."""
     protocol: Literal["openrlhf", "mrl"] = "openrlhf"
+    """`mrl` sends whole samples to `mrl serve`."""
     per_step: bool = False
+    """With `protocol: mrl`, also reads step scores."""
 
     @property
     def gives_steps(self) -> bool:
@@ -41,11 +51,18 @@ class RemoteReward(RewardEntry, HttpOptions):
 
 class ModelReward(RewardEntry):
     model: Text
+    """A folder or Hub name, in safetensors or `pytorch_model.bin`. A PEFT adapter (LoRA, rsLoRA or DoRA) is merged into
+    its base on load."""
     base_model: Text | None = None
+    """By default the one that the adapter names."""
     parallel: Parallel = Parallel()
+    """Its own layout over all of the job's ranks."""
     precision: Precision | None = None
+    """By default `model.precision`. In `fp8` a judge also writes its rationales in FP8."""
     fp8_recipe: Fp8Recipe | None = None
+    """By default `model.fp8_recipe`."""
     offload: bool = True
+    """On GPUs, keep its weights in host memory except while it scores."""
 
     @model_validator(mode="after")
     def refuse_context_parallelism(self) -> Self:
@@ -56,15 +73,21 @@ class ModelReward(RewardEntry):
 class ScalarReward(ModelReward):
     type: Literal["reward_model"]
     output: NonNegativeInt | None = None
+    """Picks one of a head's several outputs."""
     lowest: float = -100.0
+    """The score of a response that does not fit its context."""
 
 
 class PRMReward(ModelReward):
     type: Literal["prm"]
     convention: Convention | None = None
+    """How steps are laid out and read. A PRM that mrl trained brings its own."""
     marker: Text | None = None
+    """Replaces that of `math_shepherd` or `math_psa`."""
     separator: Text | None = None
+    """Where steps are cut. By default `rollout.step_separator`."""
     reduce: Literal["min", "last", "mean"] = "min"
+    """Makes one score of the steps'."""
 
     @property
     def gives_steps(self) -> bool:
@@ -74,17 +97,29 @@ class PRMReward(ModelReward):
 class GenRMReward(ModelReward, HttpOptions):
     type: Literal["genrm"]
     mode: Literal["score", "yes_no", "cot_vote", "pairwise"] = "score"
+    """How a verdict becomes a score."""
     template: Text | None = None
+    """Jinja text, or a file of it, which becomes the judge's user turn. By default a rubric, the question, the
+    reference answer if the row has one, and the response."""
     verdict_question: Text | None = None
+    """The user turn that follows a rationale and asks for the verdict. The default follows the mode."""
     choices: tuple[Text, Text] | None = None
+    """The words whose first tokens are compared. By default `[Yes, No]`, or `[A, B]`."""
     votes: NonNegativeInt | None = None
+    """Rationales for each verdict. The default follows the mode."""
     max_new_tokens: PositiveInt = 512
+    """Of a rationale."""
     temperature: NonNegativeFloat | None = None
+    """By default 0 for one vote, else 0.7. Seeds follow from `run.seed` and the text."""
     chat_template_args: dict[str, bool | int | float | str] = {}
+    """For the judge's chat template. A verdict is asked for with `enable_thinking: false`, and inside the job a
+    `<think>` that the template opens anyway is closed."""
     engine: Literal["embedded", "sglang"] = "embedded"
+    """Where a judge inside the job runs."""
     embedded: Embedded = Embedded()
     sglang: SGLang = SGLang()
     url: HttpUrl | None = None
+    """An OpenAI-compatible server, in place of that. `model` is then the server's name for it."""
 
     @property
     def rationales(self) -> int:

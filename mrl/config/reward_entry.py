@@ -15,10 +15,16 @@ def _one_or_many(value: Any) -> Any:
 
 class RewardEntry(Section):
     type: str
+    """One of those below."""
     weight: float = 1.0
+    """Its factor in the sum."""
     name: Name | None = None
+    """It is logged, unweighted, as `reward/NAME`. By default its type, or its function's name."""
     source: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)] = ()
+    """One value, or a list, of the column `data.source_key`; by default it covers every row. A row that no entry covers
+    is an error, and so is a source that no training row has."""
     max_failure_share: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The run stops when more than this share of a step's samples cannot be judged."""
 
     @property
     def label(self) -> str:

@@ -18,15 +18,22 @@ NonPositive = Annotated[float, Field(le=0)]
 class MathReward(RewardEntry):
     type: Literal["math"]
     timeout_seconds: PositiveFloat = 5.0
+    """A check that takes longer is killed."""
 
 
 class PythonReward(RewardEntry):
     type: Literal["python"]
     function: CodeName
+    """`file.py:name` or `package.module:name`."""
     per_step: bool = False
+    """It returns a number for each of `sample.steps`. The response's score is their mean."""
     on_workers: bool = False
+    """Run it on the workers, for a function that is slow or that an answer can hang. Each process has its own
+    globals."""
     timeout_seconds: PositiveFloat = 60.0
+    """On workers, the limit of a call."""
     lowest: float = 0.0
+    """On workers, the score of a call that passes the limit or keeps killing its process."""
 
     @property
     def label(self) -> str:
@@ -54,23 +61,33 @@ class EnvironmentReward(RewardEntry):
 class CosineReward(RewardEntry):
     type: Literal["cosine"]
     preset: Literal["swift", "paper"] = "swift"
+    """Whose values are the defaults."""
     max_length: PositiveInt | None = None
-    correct: tuple[float, float] | None = None  # at no tokens, and at max_length
+    """By default `rollout.max_new_tokens`."""
+    correct: tuple[float, float] | None = None
+    """A correct answer's score at no tokens, and at `max_length`."""
     wrong: tuple[float, float] | None = None
+    """The same for a wrong one."""
     accuracy: Name | None = None
+    """The entry that says what is correct. By default the first `math` or `code` entry that covers the row."""
 
 
 class RepetitionReward(RewardEntry):
     type: Literal["repetition"]
     preset: Literal["swift", "paper"] = "swift"
+    """Whose formula and defaults."""
     n_grams: PositiveInt | None = None
+    """The length of an n-gram."""
     penalty: NonPositive | None = None
+    """The formula's factor."""
 
 
 class OverlongReward(RewardEntry):
     type: Literal["overlong"]
     max_length: PositiveInt | None = None
+    """Where the penalty reaches -1. By default `rollout.max_new_tokens`."""
     buffer: PositiveInt | None = None
+    """How many tokens earlier it begins. By default a fifth of `max_length`."""
 
 
 def _compiles(pattern: str) -> str:
@@ -84,6 +101,7 @@ def _compiles(pattern: str) -> str:
 class FormatReward(RewardEntry):
     type: Literal["format"]
     pattern: Annotated[Text, AfterValidator(_compiles)]
+    """A regular expression."""
 
 
 AnyReward = Annotated[
@@ -126,4 +144,6 @@ def reward_layouts(lists: Mapping[str, Rewards]) -> dict[str, Parallel]:
 
 class RewardWorkers(Section):
     count: PositiveInt | None = None
+    """By default a process per core of the first rank's machine, up to 32; on Ray, a task per CPU."""
     ray_address: Text | None = None
+    """Run them on this Ray cluster. Needs the `ray` extra, and on each node mrl, any reward file and the sandbox."""

@@ -1,13 +1,10 @@
-"""Every option and its default. docs/configuration.md describes them."""
+"""A whole config, and the checks that span its sections."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
     model_serializer,
@@ -16,12 +13,12 @@ from pydantic import (
 
 from mrl.config.algorithm import Algorithm, Critic, Optim
 from mrl.config.algorithm_checks import check_algorithm
-from mrl.config.environment import Environment
-from mrl.config.model import Embedded, Model, ModelOptions, Parallel
+from mrl.config.data import Data
+from mrl.config.model import Model, ModelOptions, Parallel
 from mrl.config.model_rewards import GenRMReward
 from mrl.config.rewards import AnyReward, Rewards, RewardWorkers
-from mrl.config.section import Section, Share, Text, Url
-from mrl.config.sglang import SGLang
+from mrl.config.rollout import Rollout
+from mrl.config.section import Section, Text, Url
 from mrl.config.supervised import (
     SUPERVISED_LR,
     UNUSED_SECTIONS,
@@ -38,116 +35,42 @@ LONGEST_STALL_SECONDS = 3 * 3600
 
 class Reference(Section):
     path: Text | None = None
+    """The frozen model of the KL term, by default the policy's. Loaded only if `algorithm.kl_coef` is above 0."""
     parallel: Parallel | None = None
-
-
-class Source(Section):
-    path: Text
-    subset: Text | None = None
-    split: Text | None = None
-    limit: PositiveInt | None = None
-
-
-class EvalSet(Source):
-    """Where a key is not given, the set follows `data`, `rollout` and `rewards`."""
-
-    prompt_key: Text | None = None
-    answer_key: Text | None = None
-    samples: PositiveInt = 1
-    max_new_tokens: PositiveInt | None = None
-    temperature: NonNegativeFloat | None = None
-    top_k: NonNegativeInt | None = None
-    top_p: Share | None = None
-    rewards: Rewards | None = None
-    pass_score: float = 1.0
-
-    @property
-    def drawing(self) -> dict[str, Any]:
-        return self.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
-
-
-def _path_as_source(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str) else value
-
-
-def _lone_set_as_named(value: Any) -> Any:
-    is_lone = isinstance(value, str) or (isinstance(value, dict) and "path" in value)
-    return {"test": value} if is_lone else value or {}
-
-
-EvalSets = Annotated[
-    dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Annotated[EvalSet, BeforeValidator(_path_as_source)]],
-    BeforeValidator(_lone_set_as_named),
-]
-
-
-class Data(Section):
-    train: Annotated[Source, BeforeValidator(_path_as_source)] | None = None
-    eval: EvalSets = {}
-    prompt_key: Text = "prompt"
-    answer_key: Text | None = None
-    source_key: Text = "data_source"
-    prompt_template: Text | None = None
-    system_prompt: Text | None = None
-    chat_template: Text = "model"
-    chat_template_args: dict[str, bool | int | float | str] = {}
-    max_prompt_tokens: PositiveInt | None = None
-    shuffle: bool = True
-
-
-class Fire(Section):
-    temperature: PositiveFloat = 30.0
-    top_k: PositiveInt = 16
-    correction: Literal["none", "truncated"] = "none"
-
-
-class Rollout(Section):
-    engine: Literal["embedded", "sglang"] = "embedded"
-    prompts_per_step: PositiveInt = 8
-    group_size: PositiveInt = 8
-    max_new_tokens: PositiveInt = 256
-    temperature: NonNegativeFloat = 1.0
-    top_k: NonNegativeInt | None = None
-    top_p: Share = 1.0
-    stop_token_ids: list[NonNegativeInt] = []
-    stop_strings: list[Text] = []
-    step_separator: Text = "\n\n"
-    fire: Fire | None = None
-    environment: Environment | None = None
-    max_staleness: NonNegativeInt = 0
-    embedded: Embedded = Embedded()
-    sglang: SGLang = SGLang()
-
-    @model_validator(mode="after")
-    def refuse_options_without_effect(self) -> Self:
-        unused = "sglang" if self.engine == "embedded" else "embedded"
-        if getattr(self, unused) != type(self).model_fields[unused].default:
-            raise ValueError(f"{unused} has no effect while engine is {self.engine}; set rollout.engine={unused}")
-        if self.max_staleness and (self.engine != "sglang" or self.sglang.is_colocated):
-            raise ValueError(
-                "max_staleness needs engines that generate while the trainer trains; "
-                "set rollout.engine=sglang and rollout.sglang.placement=separate"
-            )
-        return self
+    """By default the policy's layout."""
 
 
 class Run(Section):
     dir: Text
+    """The run directory. All ranks must see it."""
     steps: PositiveInt | None = None
+    """With `epochs`, the first reached ends the run. Either one, as an override or in an extending file, replaces
+    both."""
     epochs: PositiveInt | None = None
+    """With neither, a run is one epoch."""
     seed: NonNegativeInt = 0
+    """Fixes the order of prompts and each response's random numbers, whatever the layout (on SGLang, see `seeded`)."""
     eval_every: PositiveInt | None = None
+    """Steps between evaluations. One also runs before the first step and after the last."""
     save_every: PositiveInt | None = 50
+    """Steps between checkpoints; the last step saves too. With `null`, only a stop saves."""
     keep_checkpoints: PositiveInt = 2
+    """Older ones are deleted."""
     samples_per_step: NonNegativeInt = 256
+    """The most lines that a step adds to `samples.jsonl`."""
     stall_seconds: Annotated[float, Field(ge=1, le=LONGEST_STALL_SECONDS)] = 1800.0
+    """How long no rank may make progress before the job ends."""
     check_memory: bool = True
+    """Refuse a run that cannot fit."""
 
 
 class Tracking(Section):
     enabled: bool = True
+    """`false` trains without MLflow. A resume with it on again fills in the earlier steps."""
     uri: Url | None = None
+    """By default `MLFLOW_TRACKING_URI`, else `mlflow.db` in the run directory."""
     experiment: Text = "mrl"
+    """MLflow's name for it."""
 
     @model_validator(mode="after")
     def refuse_options_without_effect(self) -> Self:
@@ -160,6 +83,7 @@ class ScoreConfig(Section):
     """What `mrl score` needs. Any RL config is one."""
 
     task: TaskName = "rl"
+    """RL, or one of the supervised tasks."""
     model: ModelOptions = ModelOptions()
     parallel: Parallel = Parallel()
     reference: Reference = Reference()
@@ -167,6 +91,7 @@ class ScoreConfig(Section):
     data: Data = Data()
     rollout: Rollout = Rollout()
     rewards: Rewards
+    """The reward is the weighted sum of the entries that cover a sample's row. Supervised tasks have none."""
     reward_workers: RewardWorkers = RewardWorkers()
     algorithm: Algorithm = Algorithm()
     supervised: Supervised = Supervised()
@@ -174,6 +99,7 @@ class ScoreConfig(Section):
     genrm: GenRMTraining = GenRMTraining()
     optim: Optim = Optim()
     run: Run | None = None
+    """Training needs it."""
     tracking: Tracking = Tracking()
 
     def reward_lists(self) -> dict[str, Rewards]:

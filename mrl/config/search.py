@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from mrl.config.data import EvalSet
 from mrl.config.rewards import AnyReward, Rewards, deciding
-from mrl.config.schema import EvalSet, ScoreConfig
+from mrl.config.schema import ScoreConfig
 from mrl.config.section import HttpUrl, Section, Text
 from mrl.errors import suggest
 
@@ -26,9 +27,13 @@ Budgets = Annotated[list[PositiveInt], Field(min_length=1), Listed]
 
 class GeneratorEntry(Section):
     model: Text
+    """A folder or Hub name. A generator may be given by this alone."""
     name: Text | None = None
+    """In the tables."""
     url: HttpUrl | None = None
+    """A model at `mrl serve`, for which `model` gives only the tokenizer."""
     api_key_env: Text | None = None
+    """The environment variable that holds its token."""
 
     @property
     def label(self) -> str:
@@ -46,7 +51,9 @@ ShortGenerator = Annotated[GeneratorEntry, _short_for("model")]
 
 class Method(Section):
     type: str
+    """`greedy`, `majority`, or one of those below. A method may be given by this alone."""
     name: Text | None = None
+    """In the tables."""
     cuts_steps: ClassVar[bool] = False
 
     @property
@@ -62,6 +69,7 @@ class Greedy(Method):
 
 class Sampled(Method):
     budgets: Budgets | None = None
+    """In place of `eval.budgets`."""
 
 
 class Majority(Sampled):
@@ -69,8 +77,11 @@ class Majority(Sampled):
 
 
 class Guided(Sampled):
-    reduce: Literal["min", "last"] | None = None  # by default the verifier's own
+    reduce: Literal["min", "last"] | None = None
+    """From step scores to a finished response's, by default as the verifier does. One without steps gets -1."""
     pick: Literal["max", "vote"] = "max"
+    """The best response, or with `vote` the answer with the largest sum of scores. If a score is negative, their
+    sigmoids are summed."""
 
 
 class BestOfN(Guided):
@@ -79,8 +90,11 @@ class BestOfN(Guided):
 
 class StepSearch(Guided):
     width: PositiveInt = 4
+    """Steps sampled at a node."""
     depth: PositiveInt = 50
+    """Steps in a path."""
     step_tokens: PositiveInt | None = None
+    """A limit for one step. `max_new_tokens` limits the path."""
     cuts_steps = True
 
 
@@ -91,44 +105,62 @@ class Beam(StepSearch):
 class MCTS(StepSearch):
     type: Literal["mcts"]
     exploration: NonNegativeFloat = 1.25
+    """The constant c of its choice among children."""
 
 
 class CriticMCTS(Guided):
     type: Literal["critic_mcts"]
     answers: PositiveInt = 3
+    """First solutions."""
     critiques: PositiveInt = 3
+    """Of each solution."""
     rewrites: PositiveInt = 3
+    """For each critique."""
     depth: PositiveInt = 4
+    """Solutions in a path."""
     exploration: NonNegativeFloat = 1.25
+    """As in `mcts`."""
     critique_prompt: Text = (
         "{{ question }}\n\nHere is an attempt:\n{{ solution }}\n\n"
         "Check the attempt step by step, and name each mistake in it. Do not write a solution of your own."
     )
+    """Jinja, with `question` and `solution`."""
     rewrite_prompt: Text = (
         "{{ question }}\n\nHere is an attempt:\n{{ solution }}\n\nA review of it says:\n{{ critique }}\n\n"
         "Use the review to write a complete and correct solution, which ends with the final answer."
     )
+    """The same, also with `critique`."""
 
 
 class RStar(Sampled):
     type: Literal["rstar"]
     steps: PositiveInt = 3
+    """Samples of a next step."""
     sub_questions: PositiveInt = 3
+    """Samples of a sub-question."""
     votes: PositiveInt = 32
+    """Samples that vote on a finished solution."""
     sub_votes: PositiveInt = 10
+    """Samples that vote on a sub-question's answer."""
     depth: PositiveInt = 5
+    """Actions in a rollout."""
     exploration: NonNegativeFloat = 2.0
+    """The constant c of its choice among children."""
     discriminator: ShortGenerator | None = None
+    """A second model, for mutual consistency."""
     decompose_prompt: Text = (
         "{{ question }}\n\nBreak this into sub-questions, each on one line, and answer each before asking the next. "
         'Begin the last sub-question with "Now we can answer the question:".'
     )
+    """Jinja, with `question`. The built-in prompts have no examples."""
     reanswer_prompt: Text = (
         "{{ question }}\n\n{{ solution }}\n\nAnswer only this sub-question, step by step: {{ sub_question }}"
     )
+    """The same, also with `solution` and `sub_question`."""
     rephrase_prompt: Text = (
         "Restate this problem as a list of its conditions, followed by its question. Do not solve it.\n\n{{ question }}"
     )
+    """Jinja, with `question`."""
     cuts_steps = True
 
 
@@ -140,14 +172,23 @@ AnyMethod = Annotated[
 
 class Eval(Section):
     dir: Text | None = None
+    """A new directory, or that of an earlier evaluation. By default `run.dir` with `-eval` added."""
     sets: Annotated[list[Text], Listed] = []
+    """Names in `data.eval`. By default all."""
     generators: Annotated[list[ShortGenerator], Listed] = []
+    """By default `model.path`."""
     verifiers: list[AnyReward] = []
+    """Each is a guide on its own. `name` tells two of a type apart."""
     verifier_columns: Annotated[list[Text], Listed] = []
+    """The columns of a row that verifiers may see."""
     methods: Annotated[list[AnyMethod], Listed] = []
+    """By default `greedy`, `majority`, and `best_of_n` if there is a verifier."""
     budgets: Budgets = [8]
+    """Each method runs at each."""
     seed: NonNegativeInt = 0
+    """Fixes the samples."""
     problems_at_once: PositiveInt = 64
+    """How many share their batches. An interruption loses the batch in progress."""
 
     @property
     def chosen_methods(self) -> list[AnyMethod]:

@@ -1,4 +1,4 @@
-"""What `mrl serve` reads. docs/serve.md describes it."""
+"""What `mrl serve` reads."""
 
 from ipaddress import ip_address
 from typing import Annotated, Self
@@ -20,14 +20,23 @@ def is_loopback(host: str) -> bool:
 
 class Serve(Section):
     host: Text = "127.0.0.1"
+    """Any but loopback needs a token."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """0 picks a free one."""
     api_key_env: Text | None = None
+    """The environment variable that holds the token, of 16 characters or more."""
     generator: bool = True
+    """With `false`, no weights load from `model.path`. It then only names the policy whose queries are scored."""
     name: Text | None = None
+    """The generator's name in requests. By default `model.path`."""
     batch_wait_ms: Annotated[float, Field(ge=0, le=1000)] = 5.0
+    """A batch starts once no request has come for this long."""
     max_requests: PositiveInt = 512
+    """In flight. Further ones get a 429 with `Retry-After`."""
     max_samples: PositiveInt = 1024
+    """Completions, or responses to score, in one request."""
     max_request_mib: PositiveFloat = 16.0
+    """Of a request's body."""
 
     @model_validator(mode="after")
     def refuse_an_open_address_without_a_key(self) -> Self:

@@ -49,17 +49,32 @@ def _refuse_reserved(words: list[str]) -> list[str]:
 
 class SGLang(Section):
     python: Text | None = None
-    precision: Precision | None = None  # by default the model's
+    """The interpreter of SGLang's environment. By default `$MRL_SGLANG_PYTHON`, else the trainer's."""
+    precision: Precision | None = None
+    """By default the model's. For `fp8` each sync quantises the weights."""
     tp: PositiveInt = 1
+    """Ranks of each engine, whatever the trainer's layout. An engine stays within one machine."""
     engines: PositiveInt | None = None
+    """By default as many as fit, and 1 on CPUs or Ray."""
     placement: Literal["colocated", "separate"] | None = None
+    """By default `colocated`."""
     args: Annotated[list[str], BeforeValidator(_as_flags), AfterValidator(_refuse_reserved)] = []
+    """More server flags: a command line, a list, or `{flag: value}`. They override mrl's defaults, except those for the
+    model, layout, address and keys, which are refused."""
     ray_address: Text | None = None
+    """Run the engines as actors on this Ray cluster. Needs the `ray` extra, and mrl on each node."""
     urls: list[Annotated[str, Field(pattern=r"^https?://[^@\s]+$")]] = []
+    """Attach to running servers. Export their keys as `SGLANG_API_KEY` and `SGLANG_ADMIN_API_KEY`. Their weights are
+    replaced."""
     seeded: bool | None = None
+    """Sends each response's seed; by default on CPUs only. On a GPU that selects SGLang's slow sampler, and its batched
+    kernels are not reproducible anyway."""
     bucket_mib: PositiveFloat = 256
+    """The size of a weight bucket. A larger tensor is a bucket of its own, since SGLang takes only whole ones."""
     timeout_seconds: PositiveFloat = 600
+    """An engine that finishes no request, or does not answer a command, for this long has hung."""
     max_restarts: NonNegativeInt = 3
+    """In one run. Engines that fail together count once."""
 
     @property
     def is_colocated(self) -> bool:

@@ -7,9 +7,9 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+from mrl.config.data import Source
 from mrl.config.label import LabelConfig
 from mrl.config.rewards import reward_layouts
-from mrl.config.schema import Source
 from mrl.curate.omega import OmegaSearch, Rollout, Step, Steps
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import as_text, find_problems

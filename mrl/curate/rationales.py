@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from mrl.config.data import Source
 from mrl.config.rewards import reward_layouts
-from mrl.config.schema import ScoreConfig, Source
+from mrl.config.schema import ScoreConfig
 from mrl.config.supervised import PRMTraining
 from mrl.data.columns import DEFAULT_ANSWER_KEY, is_blank
 from mrl.data.reader import read_table

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from mrl.config.schema import Data
+from mrl.config.data import Data
 from mrl.data.columns import Problems, as_messages
 from mrl.data.template import read_template
 from mrl.data.text import decode, encode_all

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mrl.config.schema import Data, EvalSet
+from mrl.config.data import Data, EvalSet
 from mrl.data.reader import Table
 from mrl.data.template import Template
 from mrl.errors import UserError

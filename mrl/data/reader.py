@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mrl.config.schema import Source
+from mrl.config.data import Source
 from mrl.data.repository import is_on_hub, load_split
 from mrl.errors import UserError, first_line, suggest
 from mrl.types import Row

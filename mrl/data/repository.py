@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import quote
 from uuid import uuid4
 
+from mrl.config.data import EvalSet, Source
 from mrl.config.paths import is_hub_name
-from mrl.config.schema import EvalSet, Source
 from mrl.errors import UserError, first_line
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from mrl.config.model import Parallel
-from mrl.config.schema import Rollout
+from mrl.config.rollout import Rollout
 from mrl.errors import UserError
 
 

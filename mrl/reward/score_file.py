@@ -7,8 +7,9 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mrl.config.data import Source
 from mrl.config.rewards import reward_layouts
-from mrl.config.schema import ScoreConfig, Source
+from mrl.config.schema import ScoreConfig
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import Problems, find_problems
 from mrl.data.lasting import lasting_objects

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mrl.config.schema import Rollout
+from mrl.config.rollout import Rollout
 from mrl.models.sharded import ShardedModel
 from mrl.rollout.embedded import EmbeddedEngine
 from mrl.rollout.engine import Engine

@@ -1,6 +1,9 @@
 """Draws tokens from logits. Each draw is a function of one uniform number, so batching cannot change it."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mrl.types import Fire, Sampling
@@ -8,6 +11,7 @@ from mrl_kernels import uses_triton
 
 # Nearly every nucleus lies within this many tokens, which spares sorting the vocabulary.
 LIKELY_NUCLEUS = 512
+CDF_BLOCK = 128
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -17,11 +21,12 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
 
         return sample(logits, uniforms, sampling.temperature, sampling.top_k, sampling.top_p)
     scaled = logits if sampling.logprob_temperature == 1 else logits / sampling.logprob_temperature
+    if sampling.temperature and sampling.top_k is None and sampling.top_p == 1:
+        tokens = _invert_cdf(probs := scaled.softmax(-1), uniforms)
+        return tokens, probs.gather(1, tokens).log()
     logprobs = scaled.log_softmax(-1)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True).expand_as(uniforms)
-    elif sampling.top_k is None and sampling.top_p == 1:
-        tokens = _invert_cdf(logprobs.exp(), uniforms)
     else:
         probs, candidates = _truncate(logprobs, sampling.top_k, sampling.top_p)
         tokens = candidates.gather(1, _invert_cdf(probs, uniforms))
@@ -48,7 +53,17 @@ def _truncate(logprobs: Tensor, top_k: int | None, top_p: float) -> tuple[Tensor
 
 
 def _invert_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Finds a block of tokens and then the token, since a running sum is ten times slower than a plain one."""
+    blocks = weights.unflatten(1, (-1, math.gcd(weights.shape[1], CDF_BLOCK)))
+    ends = blocks.sum(2).double().cumsum(1)
     # 1 - u lies in (0, 1], so the first place that reaches it has weight.
-    cumulative = weights.cumsum(-1)
-    picks = torch.searchsorted(cumulative, (1 - uniforms).to(weights.dtype) * cumulative[:, -1:])
-    return picks.clamp_(max=weights.shape[1] - 1)  # NaN weights find no place; their log-probs report it
+    targets = (1 - uniforms) * ends[:, -1:]
+    chosen = _first_to_reach(ends, targets)
+    within = blocks[torch.arange(len(blocks))[:, None], chosen].double().cumsum(2)
+    rest = targets - F.pad(ends, (1, 0)).gather(1, chosen)
+    return chosen * blocks.shape[2] + _first_to_reach(within, rest[..., None].minimum(within[..., -1:]))[..., 0]
+
+
+def _first_to_reach(sums: Tensor, targets: Tensor) -> Tensor:
+    """NaN weights find no place; their log-probs report it."""
+    return torch.searchsorted(sums, targets).clamp_(max=sums.shape[-1] - 1)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mrl.config.schema import Rollout
+from mrl.config.rollout import Rollout
 from mrl.types import Sampling
 
 

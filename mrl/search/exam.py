@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mrl.config.schema import EvalSet
+from mrl.config.data import EvalSet
 from mrl.config.search import Beam, EvalConfig, GeneratorEntry, Guided, RStar
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import Problems, find_problems

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
-from mrl.config.schema import Data
+from mrl.config.data import Data
 from mrl.data.chat import ChatEncoder, ChatFormat
 from mrl.data.text import decode
 from mrl.errors import UserError

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable
 
+from mrl.config.data import Source
 from mrl.config.rewards import AnyReward, hosted_rewards
-from mrl.config.schema import ScoreConfig, Source
+from mrl.config.schema import ScoreConfig
 from mrl.data.reader import read_table
 from mrl.data.repository import fetch_split, is_on_hub, split_name
 from mrl.models.hub import fetch_model, model_folder, split_adapter

@@ -12,10 +12,11 @@ import torch
 from huggingface_hub import is_offline_mode
 
 from mrl.config.code import CodeReward, SandboxOptions
+from mrl.config.data import Source
 from mrl.config.model import Fp8Recipe, ModelOptions
 from mrl.config.model_rewards import GenRMReward
 from mrl.config.rewards import hosted_rewards
-from mrl.config.schema import ScoreConfig, Source
+from mrl.config.schema import ScoreConfig
 from mrl.config.sglang import SGLang
 from mrl.data.repository import fetched_file, is_on_hub
 from mrl.errors import UserError

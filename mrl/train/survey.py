@@ -7,8 +7,9 @@ from itertools import batched
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from mrl.config.data import Source
 from mrl.config.rewards import reward_layouts
-from mrl.config.schema import ScoreConfig, Source
+from mrl.config.schema import ScoreConfig
 from mrl.parallel.conductor import Conductor
 from mrl.parallel.launcher import check_ranks, is_leader, prepare_environment
 from mrl.reward.combined import RewardPool

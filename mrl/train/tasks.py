@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from mrl.config.schema import EvalSet, ScoreConfig, Source
+from mrl.config.data import EvalSet, Source
+from mrl.config.schema import ScoreConfig
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import Problems, find_problems
 from mrl.data.reader import read_table

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from mrl.config.schema import ScoreConfig, Source
+from mrl.config.data import Source
+from mrl.config.schema import ScoreConfig
 from mrl.curate.rationales import write_rationales
 from mrl.errors import UserError
 from tests.support.ranks import spawn

@@ -1,6 +1,6 @@
 import pytest
 
-from mrl.config.schema import Data
+from mrl.config.data import Data
 from mrl.data.chat import ChatEncoder, ChatFormat
 from mrl.data.columns import Problems
 from mrl.data.reader import Table

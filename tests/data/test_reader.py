@@ -4,7 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from mrl.config.schema import Data, EvalSet, Source
+from mrl.config.data import Data, EvalSet, Source
 from mrl.data.columns import find_problems
 from mrl.data.reader import read_table
 from mrl.errors import UserError

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from mrl.config.schema import Data, Source
+from mrl.config.data import Data, Source
 from mrl.config.supervised import PRMTraining
 from mrl.data.chat import ChatFormat
 from mrl.data.reader import Table, read_table

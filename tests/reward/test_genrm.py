@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from mrl.config.schema import Data
+from mrl.config.data import Data
 from mrl.data.chat import ChatFormat
 from mrl.errors import UserError
 from mrl.reward.genrm.prompts import read_mark

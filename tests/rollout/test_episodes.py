@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from mrl.config.data import Data
 from mrl.config.model import Embedded
-from mrl.config.schema import Data
 from mrl.data.chat import ChatFormat
 from mrl.errors import UserError
 from mrl.rollout.embedded import EmbeddedEngine

@@ -38,3 +38,16 @@ def test_a_stop_string_is_found_across_two_requests():
         None,
         None,
     ]
+
+
+@pytest.mark.parametrize("vocab", [5, 96, 131, 1024])
+def test_a_token_is_where_the_running_sum_reaches_its_uniform(vocab):
+    torch.manual_seed(vocab)
+    logits = (3 * torch.randn(7, vocab)).masked_fill(torch.rand(7, vocab) < 0.3, -torch.inf)
+    logits[:, 2], logits[:, -1] = 0, -torch.inf
+    uniforms = torch.cat([torch.rand(7, 50), torch.zeros(7, 1)], 1).double()
+    tokens, logprobs = draw(logits, uniforms, Sampling(1))
+    expected = logits.double().log_softmax(1)
+    assert tokens[:, :50].equal(torch.searchsorted(expected.exp().cumsum(1), 1 - uniforms[:, :50]))
+    assert logprobs.isfinite().all()
+    torch.testing.assert_close(logprobs, expected.gather(1, tokens).float())

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from scipy.stats import binomtest
 
-from mrl.config.schema import Data
+from mrl.config.data import Data
 from mrl.data.chat import ChatFormat
 from mrl.offline.batcher import Batcher
 from mrl.reward.workers import LocalWorkers

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from mrl.config.schema import Data
+from mrl.config.data import Data
 from mrl.errors import UserError
 from mrl.serve.queries import Exchange, QueryReader
 from tests.support.scoring import CHATML, word_tokenizer

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
-from mrl.config.schema import Data, EvalSet
+from mrl.config.data import Data, EvalSet
 from mrl.data.columns import find_problems, is_blank, is_text, nested
 from mrl.data.reader import Table
 from mrl.errors import UserError

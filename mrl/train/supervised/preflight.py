@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from mrl.config.schema import Config, Rollout
+from mrl.config.rollout import Rollout
+from mrl.config.schema import Config
 from mrl.config.supervised import OWN_SPLIT
 from mrl.data.columns import as_messages
 from mrl.data.reader import Table, read_table

@@ -1,0 +1,91 @@
+"""The `data` section."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+)
+
+from mrl.config.rewards import Rewards
+from mrl.config.section import Section, Share, Text
+
+
+class Source(Section):
+    path: Text
+    """A file, a dataset folder or a Hub name. A dataset may be given by its path alone."""
+    subset: Text | None = None
+    """Of a Hub dataset or a folder."""
+    split: Text | None = None
+    """Of the same. By default `train`, and `test` for a held-out set."""
+    limit: PositiveInt | None = None
+    """Takes only so many first rows."""
+
+
+class EvalSet(Source):
+    prompt_key: Text | None = None
+    """By default `data`'s. With it, `data.prompt_template` is not used."""
+    answer_key: Text | None = None
+    """By default `data`'s."""
+    samples: PositiveInt = 1
+    """Responses to each prompt."""
+    max_new_tokens: PositiveInt | None = None
+    """By default `rollout`'s."""
+    temperature: NonNegativeFloat | None = None
+    """By default `rollout`'s."""
+    top_k: NonNegativeInt | None = None
+    """By default `rollout`'s."""
+    top_p: Share | None = None
+    """By default `rollout`'s."""
+    rewards: Rewards | None = None
+    """By default training's."""
+    pass_score: float = 1.0
+    """A response passes when its first reward, unweighted, reaches this."""
+
+    @property
+    def drawing(self) -> dict[str, Any]:
+        return self.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
+
+
+def _path_as_source(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+def _lone_set_as_named(value: Any) -> Any:
+    is_lone = isinstance(value, str) or (isinstance(value, dict) and "path" in value)
+    return {"test": value} if is_lone else value or {}
+
+
+EvalSets = Annotated[
+    dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Annotated[EvalSet, BeforeValidator(_path_as_source)]],
+    BeforeValidator(_lone_set_as_named),
+]
+
+
+class Data(Section):
+    train: Annotated[Source, BeforeValidator(_path_as_source)] | None = None
+    """Training needs it."""
+    eval: EvalSets = {}
+    """Held-out sets by name. `eval: test.jsonl` is short for one set named `test`."""
+    prompt_key: Text = "prompt"
+    """The column of prompts."""
+    answer_key: Text | None = None
+    """The column of answers, by default `answer`; dots reach into nested ones. Only some rewards need it."""
+    source_key: Text = "data_source"
+    """The column that a reward's `source` refers to."""
+    prompt_template: Text | None = None
+    """Jinja over a row's columns, in place of `prompt_key`."""
+    system_prompt: Text | None = None
+    """Put before each prompt that has no system message."""
+    chat_template: Text = "model"
+    """`model` (the tokenizer's), a Jinja file, or `none` to encode the prompt's text as it is."""
+    chat_template_args: dict[str, bool | int | float | str] = {}
+    """Variables for the template, such as `{enable_thinking: false}`."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Longer prompts are dropped and counted, as are those that leave no room for `max_new_tokens` in the model's
+    context."""
+    shuffle: bool = True
+    """A new seeded order each epoch."""
