@@ -1,10 +1,12 @@
 """Spares the garbage collector what lasts as long as the process: libraries, and a dataset's millions of objects."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 YOUNG_OBJECTS, NEVER = 50_000, 2**30
+atexit.register(gc.unfreeze)  # or their finalizers would never run
 
 
 @contextmanager

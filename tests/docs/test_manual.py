@@ -43,8 +43,8 @@ def test_each_link_and_named_file_exists(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
-    for path in re.findall(r"`(?:\w+ )?((?:mrl|tests|benchmarks|configs|launch|docs)/[\w/.]+)", text):
-        assert (ROOT / path).exists(), path
+    for path in re.findall(r"`(?:\w+ )?((?:mrl|tests|benchmarks|configs|launch|docs)/[\w/.*]+)", text):
+        assert any(ROOT.glob(path)), path
 
 
 def follow(name, folder):
