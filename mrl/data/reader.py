@@ -3,7 +3,7 @@
 import csv
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from mrl.types import Row
 Numbered = Iterator[tuple[str, Any]]
 ENCODING = "utf-8-sig"
 MAX_CELL_CHARACTERS = 2**30
+EXCEL_SEPARATOR_LINE = ["sep=", ""]
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,13 @@ class Table:
     origin: str
     rows: list[Row]
     places: list[str]
+    has_semicolons: bool = False  # between its cells, as spreadsheets save them where the decimal mark is a comma
 
     def where(self, index: int) -> str:
         return f"{self.origin}, {self.places[index]}"
 
     def select(self, indices: Sequence[int]) -> "Table":
-        return Table(self.origin, [self.rows[i] for i in indices], [self.places[i] for i in indices])
+        return replace(self, rows=[self.rows[i] for i in indices], places=[self.places[i] for i in indices])
 
     def require(self, column: str, fix: str) -> None:
         if any(column in row for row in self.rows):
@@ -54,7 +56,9 @@ def read_table(source: Source) -> Table:
         raise UserError(f"cannot read the dataset {source.path}: {error.strerror}; check the path") from None
     if not rows:
         raise UserError(f"{source.path} is empty; a dataset needs at least one row")
-    return Table(source.path, rows, places)
+    path = Path(source.path)
+    is_csv = path.is_file() and _READERS.get(path.suffix.lower()) is _csv
+    return Table(source.path, rows, places, has_semicolons=is_csv and _delimiter(path) == ";")
 
 
 def _open(source: Source) -> Numbered:
@@ -94,23 +98,29 @@ def _json(path: Path) -> Numbered:
         raise _broken(path, error.lineno, f"invalid JSON ({error.msg})") from None
 
 
+def _delimiter(path: Path) -> str:
+    with path.open(encoding=ENCODING) as file:
+        return max(",;\t|", key=next((line for line in file if line.strip()), "").count)
+
+
 def _csv(path: Path) -> Numbered:
     """Cells stay text, so that an answer such as 007 or 1/2 is not turned into something else."""
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     with path.open(encoding=ENCODING, newline="") as file:
-        heading = next((line for line in file if line.strip()), "")
-        file.seek(0)
-        reader = csv.reader(file, delimiter=max(",;\t|", key=heading.count), strict=True, skipinitialspace=True)
+        reader = csv.reader(file, delimiter=_delimiter(path), strict=True, skipinitialspace=True)
         header: list[str] = []
         line = 1
         try:
             for cells in reader:
-                if not any(cell.strip() for cell in cells):
+                if not any(cell.strip() for cell in cells) or (not header and cells == EXCEL_SEPARATOR_LINE):
                     pass
                 elif not header:
                     header = _column_names(path, cells)
                 elif len(cells) != len(header):
-                    raise _broken(path, line, f"{len(cells)} cells under a header of {len(header)}")
+                    raise UserError(
+                        f"{path}, line {line}: {len(cells)} cells under a header of {len(header)} "
+                        f"({', '.join(header)!r:.80}); fix that row, or remove any lines above the column names"
+                    )
                 else:
                     yield f"line {line}", {name: cell for name, cell in zip(header, cells, strict=True) if name}
                 line = reader.line_num + 1

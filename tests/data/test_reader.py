@@ -18,6 +18,7 @@ FILES = {
     "lines.json": "\n".join(LINES),
     "plain.csv": 'prompt,answer\n"Café, ""two""\nlines",007\nNA,1/2\n',
     "excel.csv": '\ufeffprompt; answer ;\r\n"Café, ""two""\nlines";007;\r\n;;\r\nNA;1/2;\r\n',
+    "declared.csv": 'sep=;\nprompt;answer\n"Café, ""two""\nlines";007\nNA;1/2\n',
     "tabs.tsv": 'prompt\tanswer\n"Café, ""two""\nlines"\t007\nNA\t1/2\n',
 }
 
@@ -63,6 +64,7 @@ def test_rows_may_mix_types_and_hold_messages(tmp_path):
         ("a.jsonl", '{"question": "x"}', "no column 'prompt'.*'question'.*data.prompt_key"),
         ("a.jsonl", '{"prompt": "x", "ANSWER": 1}', "did you mean 'ANSWER'.*data.answer_key"),
         ("a.csv", 'prompt,answer\n"a\nb",1\nc,1,000\n', "line 4: 3 cells"),
+        ("a.csv", "My sums\nprompt,answer\na,1\n", "line 2: 2 cells.*'My sums'.*above the column names"),
         ("a.csv", 'prompt,answer\n"open,1\nb,2\n', "line 2: invalid CSV"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns named 'answer'"),
         ("a.csv", "prompt,answer\ncafé,1\n".encode("cp1252"), "save it as UTF-8"),

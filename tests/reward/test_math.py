@@ -3,7 +3,11 @@ from contextlib import closing
 
 import pytest
 
+from mrl.config.data import Data, Source
 from mrl.config.rewards import MathReward
+from mrl.data.columns import find_problems
+from mrl.data.reader import read_table
+from mrl.errors import UserError
 from mrl.reward.math import Math
 from mrl.reward.workers import LocalWorkers
 from mrl.types import Sample, Score
@@ -20,6 +24,9 @@ CASES = [
     ("3", -3, 0),
     ("It is 0", 0, 1),
     ("0.00001", 1e-5, 1),
+    ("0.00001", "1e-05", 1),
+    ("0.0001", "1e-05", 0),
+    ("\\boxed{2e - 1}", "2e-1", 1),
     ("18", 18.0, 1),
     ("It costs $18.", "$18", 1),
     ("7", ["3", "7"], 1),
@@ -57,6 +64,18 @@ def score(reward, cases):
 
 def test_worked_cases(reward):
     assert [(*case[:2], found) for case, found in zip(CASES, score(reward, CASES), strict=True)] == CASES
+
+
+def test_a_comma_in_a_number_is_refused_only_between_semicolons(reward, tmp_path):
+    def check(text):
+        (tmp_path / "rows.csv").write_text(text)
+        reward.check(find_problems(read_table(Source(path=str(tmp_path / "rows.csv"))), Data()))
+
+    check('prompt,answer\nroots,"3,5"\n')
+    check("prompt;answer\nroots;3, 5\nhalf of 7;3.5\n")
+    for answer in ("3,5", "-1.234,5", "1,00E-05", "12,5 %"):
+        with pytest.raises(UserError, match=r"line 3: the comma.*decimal mark"):
+            check(f"prompt;answer\none;1\nother;{answer}\n")
 
 
 def test_an_answer_can_neither_hang_the_checker_nor_run_as_code(reward, tmp_path):
