@@ -74,11 +74,13 @@ class ChatEncoder:
     def _encode_fenced(self, text: str) -> list[int]:
         ids = []
         for index, part in enumerate(text.split(self.fence)):
+            if not part:
+                continue
             is_fenced = index % 2 == 1
             plain = bytes.fromhex(part).decode() if is_fenced else part
             lead = self.lead if index else ""
             encode = partial(self.tokenizer.encode, add_special_tokens=False, split_special_tokens=is_fenced)
-            ids += encode(lead + plain)[len(encode(lead)) :]
+            ids += encode(lead + plain)[len(encode(lead)) if lead else 0 :]
         return ids
 
 

@@ -52,6 +52,8 @@ def _draw(curves: Sequence[Curve]) -> str:
     for number, curve in enumerate(curves):
         marker = "o" if len(curve) < FEW_POINTS else ""
         axes.plot(list(curve), list(curve.values()), color=colour(number), linewidth=1.3, marker=marker, markersize=3)
+    if all(value == 0 for curve in curves for value in curve.values()):
+        axes.set_ylim(-0.05, 1)  # matplotlib would centre a flat line, and show negative shares
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.set_xlabel("step", fontsize=9)
     axes.tick_params(labelsize=9)

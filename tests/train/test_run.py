@@ -62,11 +62,13 @@ def test_evaluation_has_its_own_rewards_and_schedule(finished):
 
 def test_the_directory_holds_config_weights_and_mlflow(finished, tiny):
     from mlflow import MlflowClient
+    from mlflow.utils.mlflow_tags import MLFLOW_EXPERIMENT_KIND, ExperimentKind
 
     assert load_config(Config, finished / "config.yaml").rollout.fire.top_k == 16
     assert not load_hf(finished / "hf").model.norm.weight.equal(load_hf(tiny("llama")).model.norm.weight)
     client = MlflowClient(f"sqlite:///{finished}/mlflow.db")
     experiment = client.get_experiment_by_name("mrl").experiment_id
+    assert client.get_experiment(experiment).tags[MLFLOW_EXPERIMENT_KIND] == ExperimentKind.CUSTOM_MODEL_DEVELOPMENT
     (run,) = client.search_runs([experiment])
     assert (run.info.status, run.data.params["rollout.top_k"]) == ("FINISHED", "40")
     history = sorted(client.get_metric_history(run.info.run_id, "reward/lowercase"), key=lambda metric: metric.step)
