@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from mrl_kernels.matmul import cpu_has_bf16
-from processes import metrics_of, timed, write_rows
+from processes import metrics_of, restart_with_fast_allocator, timed, write_rows
 from workloads import LEARNING_RATE, MODEL
 
 PAIRS, STEPS = 16, 3  # the first step warms up
@@ -106,6 +106,7 @@ def main() -> None:
     )
     parser.add_argument("--sweep", action="store_true", help="try more settings of TRL, and keep the fastest")
     args = parser.parse_args()
+    restart_with_fast_allocator()
     rows = make_rows(args.tokens, args.spread)
     with tempfile.TemporaryDirectory() as folder:
         ours = time_mrl(rows, Path(folder))

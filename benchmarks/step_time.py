@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import os
 import statistics
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 import torch
 
 from mrl_kernels.matmul import cpu_has_bf16
-from processes import metrics_of, timed, write_rows
+from processes import metrics_of, restart_with_fast_allocator, timed, write_rows
 from workloads import ALL_WORKLOADS, GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS
 
 HERE = Path(__file__).parent
@@ -22,8 +21,6 @@ TRL_PRECISIONS = ["bf16", "bf16-autocast"] if torch.cuda.is_available() or cpu_h
 # (precision, sequences per micro-batch, KV cache): the fastest on the machine of docs/performance.md.
 TRL_FASTEST = {name: (TRL_PRECISIONS[0], size, "static") for name, size in zip(WORKLOADS, (4, 1, 2), strict=True)}
 TRL_SWEEP = list(itertools.product(TRL_PRECISIONS, [1, 2, 4, 8, 16], ["dynamic", "static"]))
-# mrl has glibc keep freed memory. TRL's users can too, and it makes TRL up to a sixth faster.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def main() -> None:
     parser.add_argument("--sweep", action="store_true", help="try more settings of TRL, and keep the fastest")
     parser.add_argument("--gsm8k", type=Path, default=HERE.parents[1] / "shared/data/gsm8k", help="holds train.jsonl")
     args = parser.parse_args()
-    os.environ.update(ALLOCATOR)
+    restart_with_fast_allocator()
     print("| Workload | mrl s/step | TRL s/step | Speed-up | mrl GiB | TRL GiB | Ratio | Reply tokens | Start-up, s |")
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     for name in args.workloads:
