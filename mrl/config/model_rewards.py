@@ -10,6 +10,7 @@ from mrl.config.section import HttpUrl, Section, Text
 from mrl.config.sglang import SGLang
 
 Convention = Literal["math_shepherd", "math_psa", "skywork", "qwen"]
+VOTING_TEMPERATURE = 0.7
 DEFAULT_VOTES = {"score": 1, "yes_no": 0, "cot_vote": 4, "pairwise": 0}
 
 
@@ -124,6 +125,11 @@ class GenRMReward(ModelReward, HttpOptions):
     @property
     def rationales(self) -> int:
         return DEFAULT_VOTES[self.mode] if self.votes is None else self.votes
+
+    @property
+    def rationale_temperature(self) -> float:
+        default = VOTING_TEMPERATURE if self.rationales > 1 else 0.0
+        return default if self.temperature is None else self.temperature
 
     @model_validator(mode="after")
     def refuse_options_without_effect(self) -> Self:

@@ -204,8 +204,8 @@ def decoding_bytes(job: Job, role: Role, batch: Batch, stage: int) -> tuple[floa
     prefill = reading_bytes(job, role, batch, math.ceil(rows / batch.samples))
     written = batch.max_new_tokens if role.entry else job.lengths.longest_response
     scores = 3 * 4 * rows * arch.heads // layout.tp * (batch.longest_prompt + written)
-    # Logits and log-probs, then probabilities and their running sum.
-    copies = 2.0 if batch.is_greedy else 4.0
+    # Logits and their softmax, and between them the logits over the temperature.
+    copies = 2.0 + (batch.temperature not in (0, 1))
     if job.cluster.device == "cuda":  # its kernels hold no scores, and only logits: under TP, also as gathered shards
         scores, copies = 0, 1 + (1 + 1 / layout.tp) * (layout.tp > 1)
     logits = copies * 4 * rows * arch.vocab * (stage == layout.pp - 1)

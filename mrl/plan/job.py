@@ -51,7 +51,7 @@ class Batch:
     samples: int = 1  # for each prompt
     response: int = 0
     max_new_tokens: int = 0
-    is_greedy: bool = False
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class Job:
             samples=rollout.group_size,
             response=lengths.response,
             max_new_tokens=rollout.max_new_tokens,
-            is_greedy=rollout.temperature == 0,
+            temperature=rollout.temperature,
         )
         return [step] + [
             replace(
@@ -206,7 +206,7 @@ class Job:
                 prompts=self.held_out[name] if self.held_out else own.limit or HELD_OUT_PROMPTS,
                 samples=own.samples,
                 max_new_tokens=own.max_new_tokens or rollout.max_new_tokens,
-                is_greedy=step.is_greedy if own.temperature is None else own.temperature == 0,
+                temperature=step.temperature if own.temperature is None else own.temperature,
             )
             for name, own in self.config.data.eval.items()
         ]
@@ -230,7 +230,7 @@ class Job:
             samples=judge.rationales,
             response=-(-judge.max_new_tokens // 2),
             max_new_tokens=judge.max_new_tokens,
-            is_greedy=judge.rationales == 1 if judge.temperature is None else judge.temperature == 0,
+            temperature=judge.rationale_temperature,
         )
 
     def check_layout(self, role: Role) -> None:

@@ -15,8 +15,6 @@ from mrl.types import Messages, Score
 if TYPE_CHECKING:
     from mrl.parallel.conductor import Conductor
 
-VOTING_TEMPERATURE = 0.7
-
 
 @dataclass(frozen=True)
 class Case:
@@ -36,8 +34,7 @@ class Judge:
 
     def __init__(self, config: GenRMReward, prompts: JudgePrompts, resources: Resources) -> None:
         self.config, self.prompts, self.resources = config, prompts, resources
-        default = VOTING_TEMPERATURE if config.rationales > 1 else 0.0
-        self.temperature = default if config.temperature is None else config.temperature
+        self.temperature = config.rationale_temperature
 
     def chat(self, case: Case) -> Messages:
         turns = [("user", case.text)]
