@@ -1,7 +1,5 @@
 """Draws tokens from logits. Each draw is a function of one uniform number, so batching cannot change it."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -54,14 +52,18 @@ def _truncate(logprobs: Tensor, top_k: int | None, top_p: float) -> tuple[Tensor
 
 def _invert_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     """Finds a block of tokens and then the token, since a running sum is ten times slower than a plain one."""
-    blocks = weights.unflatten(1, (-1, math.gcd(weights.shape[1], CDF_BLOCK)))
-    ends = blocks.sum(2).double().cumsum(1)
+    vocab, count = weights.shape[1], weights.shape[1] // CDF_BLOCK
+    blocks, tail = weights.tensor_split([count * CDF_BLOCK], 1)
+    sums = torch.cat([blocks.unflatten(1, (count, CDF_BLOCK)).sum(2), tail.sum(1, keepdim=True)], 1)
+    ends = sums.double().cumsum(1)
     # 1 - u lies in (0, 1], so the first place that reaches it has weight.
     targets = (1 - uniforms) * ends[:, -1:]
     chosen = _first_to_reach(ends, targets)
-    within = blocks[torch.arange(len(blocks))[:, None], chosen].double().cumsum(2)
+    places = chosen[..., None] * CDF_BLOCK + torch.arange(CDF_BLOCK, device=weights.device)
+    tokens = places.clamp(max=vocab - 1)
+    within = (weights.gather(1, tokens.flatten(1)).view_as(places) * (places < vocab)).double().cumsum(2)
     rest = targets - F.pad(ends, (1, 0)).gather(1, chosen)
-    return chosen * blocks.shape[2] + _first_to_reach(within, rest[..., None].minimum(within[..., -1:]))[..., 0]
+    return tokens.gather(2, _first_to_reach(within, rest[..., None].minimum(within[..., -1:])))[..., 0]
 
 
 def _first_to_reach(sums: Tensor, targets: Tensor) -> Tensor:
