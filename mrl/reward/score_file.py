@@ -42,8 +42,7 @@ def score_file(config: ScoreConfig, source: str, output: Path) -> str | None:
             conductor.lead(lambda: job.score() if job else None)
             conductor.world.leave()
         elif job:
-            with lasting_objects():
-                job.score()
+            job.score()
         return job.write() if job else None
 
 

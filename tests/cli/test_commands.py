@@ -98,3 +98,19 @@ def test_score_writes_each_row_with_the_weighted_sum(project, tiny):
     written = lines(project.parent / "out.jsonl")
     assert [{key: row[key] for key in rows[0]} for row in written] == rows
     assert [row["reward"] for row in written] == pytest.approx([2 - 0.4, -0.05, 0])
+
+
+def test_score_collects_the_cycles_that_a_reward_leaves(tmp_path):
+    (tmp_path / "cycles.py").write_text(
+        "import weakref\n"
+        "alive = weakref.WeakSet()\n"
+        "class Node: pass\n"
+        "def count(sample):\n"
+        "    node = Node()\n"
+        "    node.itself = node\n"
+        "    alive.add(node)\n"
+        "    return len(alive)\n"
+    )
+    rows = [{"prompt": "q", "response": "r"}] * 20_000
+    assert score(tmp_path, {"rewards": [{"type": "python", "function": "cycles.py:count"}]}, rows).returncode == 0
+    assert max(row["reward"] for row in lines(tmp_path / "out.jsonl")) < 1000
