@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from contextlib import suppress
 from importlib.metadata import packages_distributions
 
 import psutil
@@ -63,8 +64,10 @@ def test_each_outcome_is_reported_whatever_the_other_parts_do(tmp_path):
         "test_absent.py` | skipped | could not import",
     ):
         assert expected in text
-    pid = int((tmp_path / "pid").read_text())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        psutil.wait_procs([child], timeout=5)  # a killed process ends only once it is scheduled
+        assert child.status() == psutil.STATUS_ZOMBIE
     assert Report({}, False, [parts["absent"]]).problems() == ["No test passed."]
 
 

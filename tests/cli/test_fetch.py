@@ -80,7 +80,7 @@ def test_what_is_fetched_trains_without_a_network(hub, project, tiny, tmp_path):
 
     asked.clear()
     read = (
-        "from mrl.config.schema import EvalSet; from mrl.data.reader import read_table; import mrl.models.hub as hub; "
+        "from mrl.config.data import EvalSet; from mrl.data.reader import read_table; import mrl.models.hub as hub; "
         f"[hub.model_folder('org/' + name, weights=True) for name in {list(models)}]; "
         "print(*(row['prompt'] for row in read_table(EvalSet(path='org/data', subset='other')).rows))"
     )
