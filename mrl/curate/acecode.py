@@ -32,9 +32,9 @@ def read_inferences(table: Table, fix: str) -> list[list[Inference]]:
 
 
 def _parse(cell: Any) -> list[Inference]:
-    found = [
-        Inference(str(item["model_name"]), item.get("completion"), float(item["pass_rate"])) for item in nested(cell)
-    ]
+    if not isinstance(items := nested(cell), list):
+        raise TypeError
+    found = [Inference(str(item["model_name"]), item.get("completion"), float(item["pass_rate"])) for item in items]
     if not all(0 <= inference.pass_rate <= 1 for inference in found):
         raise ValueError
     return found

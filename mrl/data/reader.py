@@ -17,7 +17,7 @@ from mrl.types import Row
 Numbered = Iterator[tuple[str, Any]]
 ENCODING = "utf-8-sig"
 MAX_CELL_CHARACTERS = 2**30
-EXCEL_SEPARATOR_LINE = ["sep=", ""]
+EXCEL_SEPARATOR_LINE = ["sep="]
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,8 @@ def _csv(path: Path) -> Numbered:
         line = 1
         try:
             for cells in reader:
-                if not any(cell.strip() for cell in cells) or (not header and cells == EXCEL_SEPARATOR_LINE):
+                filled = [cell for cell in cells if cell.strip()]
+                if not filled or (not header and filled == EXCEL_SEPARATOR_LINE):
                     pass
                 elif not header:
                     header = _column_names(path, cells)

@@ -18,7 +18,7 @@ GSM8K_MARK = re.compile(r"^.*(?<!#)####[ \t]*(\S[^\n]*)\s*\Z", re.DOTALL)
 DELIMITED_LATEX = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
 THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}\b)")
 EXPONENT_FORM = re.compile(r"-?\d+(\.\d+)?e[+-]?\d{1,3}")
-COMMA_IN_NUMBER = re.compile(r"\s*-?[\d. ]*\d,\d+(E[+-]\d+)?\s*%?\s*")
+COMMA_IN_NUMBER = re.compile(r"[-+]?[\d.\s]*\d,\d+([Ee][+-]?\d+)?\s*[%€]?")
 NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*\$?(-?\d[\d,./]*?)\.?[ \t]*$", re.MULTILINE)
 
@@ -27,9 +27,8 @@ def reference_texts(answer: Any) -> tuple[str, ...]:
     """The row's accepted answers, as LaTeX that math-verify will find."""
     if isinstance(answer, list):
         return tuple(text for item in answer for text in reference_texts(item))
-    text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
-    text = THOUSANDS_SPACE.sub("", GSM8K_MARK.sub(r"\1", text))
-    if EXPONENT_FORM.fullmatch(text):  # how a CSV file holds 0.00001; in LaTeX, that e is Euler's number
+    text = THOUSANDS_SPACE.sub("", GSM8K_MARK.sub(r"\1", str(answer).strip()))
+    if EXPONENT_FORM.fullmatch(text):  # how Python writes 0.00001; in LaTeX, that e is Euler's number
         return f"\\boxed{{{Decimal(text):f}}}", f"\\boxed{{{text}}}"
     return (text if DELIMITED_LATEX.search(text) else f"\\boxed{{{text}}}",)
 
@@ -96,7 +95,7 @@ class Math(Reward):
                     f"{problems.table.where(index)}: a math answer must be text or a number, got {answer!r:.80}; "
                     "set data.answer_key to the column of final answers"
                 )
-            if problems.table.has_semicolons and COMMA_IN_NUMBER.fullmatch(str(answer)):
+            if problems.table.has_semicolons and COMMA_IN_NUMBER.fullmatch(str(answer).strip()):
                 raise UserError(
                     f"{problems.table.where(index)}: the comma in the answer {answer!r} may be a decimal mark; write "
                     "decimals with a point, thousands with no mark, and a space after each comma of a list"

@@ -78,3 +78,9 @@ def test_a_broken_row_is_named_and_nothing_is_written(tmp_path):
     with pytest.raises(UserError, match="line 2: 'inferences' must be"):
         mrl("data", "pairs", "--input", source)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_an_empty_cell_is_no_list_of_inferences(tmp_path):
+    (tmp_path / "ace.csv").write_text("question,inferences\nq,\n")
+    with pytest.raises(UserError, match="line 2: 'inferences' must be"):
+        mrl("data", "pairs", "--input", tmp_path / "ace.csv")

@@ -18,7 +18,7 @@ FILES = {
     "lines.json": "\n".join(LINES),
     "plain.csv": 'prompt,answer\n"Café, ""two""\nlines",007\nNA,1/2\n',
     "excel.csv": '\ufeffprompt; answer ;\r\n"Café, ""two""\nlines";007;\r\n;;\r\nNA;1/2;\r\n',
-    "declared.csv": 'sep=;\nprompt;answer\n"Café, ""two""\nlines";007\nNA;1/2\n',
+    "declared.csv": 'sep=;;\nprompt;answer\n"Café, ""two""\nlines";007\nNA;1/2\n',
     "tabs.tsv": 'prompt\tanswer\n"Café, ""two""\nlines"\t007\nNA\t1/2\n',
 }
 

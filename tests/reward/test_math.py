@@ -26,6 +26,7 @@ CASES = [
     ("0.00001", 1e-5, 1),
     ("0.00001", "1e-05", 1),
     ("0.0001", "1e-05", 0),
+    ("\\boxed{1e-05}", 1e-5, 1),
     ("\\boxed{2e - 1}", "2e-1", 1),
     ("18", 18.0, 1),
     ("It costs $18.", "$18", 1),
@@ -73,7 +74,7 @@ def test_a_comma_in_a_number_is_refused_only_between_semicolons(reward, tmp_path
 
     check('prompt,answer\nroots,"3,5"\n')
     check("prompt;answer\nroots;3, 5\nhalf of 7;3.5\n")
-    for answer in ("3,5", "-1.234,5", "1,00E-05", "12,5 %"):
+    for answer in ("3,5", "-1.234,5", "1,00E-05", "12,5 %", "1\xa0234,5", "3,5e-05", "+3,5", "3,50 €"):
         with pytest.raises(UserError, match=r"line 3: the comma.*decimal mark"):
             check(f"prompt;answer\none;1\nother;{answer}\n")
 
