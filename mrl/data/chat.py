@@ -69,7 +69,16 @@ class ChatEncoder:
 
     def continuation(self, text: str) -> list[int]:
         """Of text that follows other tokens."""
-        return self._encode_fenced(2 * self.fence + text)
+        return self.continuations([text])[0]
+
+    def continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        led = [self.lead + text for text in texts]
+        encoded = encode_all(self.tokenizer, led, add_special_tokens=False, split_special_tokens=False)
+        skipped = len(self.tokenizer.encode(self.lead, add_special_tokens=False)) if self.lead else 0
+        return [
+            self._encode_fenced(2 * self.fence + text) if self.fence in text else ids[skipped:]
+            for text, ids in zip(texts, encoded, strict=True)
+        ]
 
     def _encode_fenced(self, text: str) -> list[int]:
         ids = []
@@ -110,15 +119,15 @@ class ChatFormat:
         texts = []
         for index, prompt in enumerate(problems.prompts):
             try:
-                texts.append(self._render(prompt))
+                texts.append(self.render(prompt))
             except (TemplateError, UserError) as error:
                 raise UserError(f"{problems.table.where(index)}: the chat template cannot format it: {error}") from None
-        return list(map(Prompt, problems.prompts, self._encode(texts), problems.answers, problems.table.rows))
+        return list(map(Prompt, problems.prompts, self.encode_rendered(texts), problems.answers, problems.table.rows))
 
     def prompt_ids(self, prompt: str | Messages) -> list[int]:
-        return self._encode([self._render(prompt)])[0]
+        return self.encode_rendered([self.render(prompt)])[0]
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
         return self.prompt_encoder.encode(texts, add_special_tokens=self.data.chat_template == "none")
 
     def decode(self, ids: list[int]) -> str:
@@ -135,7 +144,7 @@ class ChatFormat:
         turn = uuid.uuid4().hex
         try:
             chat = [*as_messages("."), {"role": "assistant", "content": turn}, {"role": role, "content": text}]
-            rest = self._render(chat, is_opening=False).partition(turn)[2]
+            rest = self.render(chat, is_opening=False).partition(turn)[2]
         except (TemplateError, UserError) as error:
             raise UserError(f"the chat template cannot format an environment's reply ({error}); {fix}") from None
         if text == PROBE and text not in rest:
@@ -143,7 +152,7 @@ class ChatFormat:
         ids = self.encoder.continuation(rest)
         return ids[1:] if ids[:1] == [after] and after in self.added_tokens else ids
 
-    def _render(self, prompt: str | Messages, is_opening: bool = True) -> str:
+    def render(self, prompt: str | Messages, is_opening: bool = True) -> str:
         if self.data.chat_template == "none":
             if not isinstance(prompt, str):
                 raise UserError("it is a list of messages, but data.chat_template is none")

@@ -31,6 +31,8 @@ class Problems:
         return [answer_of(row, self.answer_key) for row in self.table.rows]
 
     def select(self, indices: Sequence[int]) -> "Problems":
+        if indices == range(len(self.prompts)):
+            return self
         return Problems(self.table.select(indices), [self.prompts[i] for i in indices], self.answer_key)
 
     def require_answers(self) -> None:

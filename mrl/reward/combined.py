@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,8 +35,9 @@ class Part:
     def covers(self, row: Row) -> bool:
         return not self.entry.source or str(row.get(self.source_key)).strip() in self.entry.source
 
-    def share_of(self, problems: Problems) -> list[int]:
-        return [index for index, row in enumerate(problems.table.rows) if self.covers(row)]
+    def share_of(self, problems: Problems) -> Sequence[int]:
+        rows = problems.table.rows
+        return [index for index, row in enumerate(rows) if self.covers(row)] if self.entry.source else range(len(rows))
 
 
 class RewardPool:
@@ -89,6 +91,10 @@ class CombinedReward:
     def is_collective(self) -> bool:
         return any(part.reward.is_collective for part in self.parts)
 
+    @cached_property
+    def _weights(self) -> dict[str, float]:
+        return {part.name: part.entry.weight for part in self.parts}
+
     def check(self, problems: Problems, *, every_source: bool = False) -> None:
         """`every_source` also refuses a source that no row has, which is a slip where the list was made for them."""
         table = problems.table
@@ -99,8 +105,9 @@ class CombinedReward:
                 for source in sorted(set(part.entry.source) - present) if every_source else ():
                     raise UserError(f"no row of {table.origin} has the source '{source}'; {suggest(source, present)}")
         cosines = [part for part in self.parts if isinstance(part.entry, CosineReward)]
+        covers_all = any(not part.entry.source for part in self.parts)
         for index, row in enumerate(table.rows):
-            if not any(part.covers(row) for part in self.parts):
+            if not covers_all and not any(part.covers(row) for part in self.parts):
                 own = row.get(self.parts[0].source_key)
                 raise UserError(f"{table.where(index)}: no reward covers its source, {own!r}; add one, or drop the row")
             for part in cosines:
@@ -158,12 +165,15 @@ class CombinedReward:
             sample.scores[part.name] = score if is_sound else Score.failed("it gave no finite number")
 
     def _add_up(self, sample: Sample) -> None:
-        weighted = [(part.entry.weight, sample.scores[part.name]) for part in self.parts if part.name in sample.scores]
         sample.scores = {part.name: sample.scores[part.name] for part in self.parts if part.name in sample.scores}
-        if any(score.value is None for _, score in weighted):
-            return
-        sample.reward = sum(weight * (score.value or 0.0) for weight, score in weighted)
+        terms = []
+        for name, score in sample.scores.items():
+            if score.value is None:
+                return
+            terms.append(self._weights[name] * score.value)
+        sample.reward = sum(terms)
         if sample.step_ends:
+            weighted = [(self._weights[name], score) for name, score in sample.scores.items()]
             sample.outcome_reward = sum(w * (score.value or 0.0) for w, score in weighted if score.steps is None)
             by_entry = ([weight * step for step in score.steps] for weight, score in weighted if score.steps)
             sample.step_rewards = [sum(step) for step in zip([0.0] * len(sample.step_ends), *by_entry, strict=True)]

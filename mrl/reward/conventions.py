@@ -4,6 +4,8 @@ import copy
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,17 +13,18 @@ from mrl.errors import UserError
 from mrl.types import Row, Sample
 
 TRL_RESERVED = ("prompt", "completion", "completion_ids")
+_FIELDS = attrgetter(*(field.name for field in fields(Sample)))
 
 
 class Call:
-    """One call of a function, for one sample unless `is_batched`. `notes` are saved with each sample."""
+    """One call of a function, for one sample unless `is_batched`. `notes` are saved with the sample at their index."""
 
     is_batched = False
 
     def __init__(self, samples: Sequence[Sample], source_key: str) -> None:
         self.samples = [_private(sample) for sample in samples]
         self.source_key = source_key
-        self.notes: list[Row] = [{} for _ in samples]
+        self.notes: dict[int, Row] = {}
 
     @staticmethod
     def needs_answers(function: Callable[..., Any]) -> bool:
@@ -34,8 +37,8 @@ class Call:
         return [returned]
 
     def _note(self, name: str, values: Sequence[Any]) -> None:
-        for notes, value in zip(self.notes, values, strict=True):
-            notes[str(name)] = json.loads(json.dumps(value, default=_plain))
+        for index, value in zip(range(len(self.samples)), values, strict=True):
+            self.notes.setdefault(index, {})[str(name)] = json.loads(json.dumps(value, default=_plain))
 
 
 class VerlCall(Call):
@@ -119,5 +122,5 @@ def _completion(sample: Sample) -> Any:
 
 def _private(sample: Sample) -> Sample:
     """A function that edits its argument must not change what is trained."""
-    fields: Row = {name: x.copy() if isinstance(x, (list, dict)) else x for name, x in vars(sample).items()}
-    return Sample(**fields)
+    values: list[Any] = [x.copy() if isinstance(x, (list, dict)) else x for x in _FIELDS(sample)]
+    return Sample(*values)

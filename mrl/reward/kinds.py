@@ -1,16 +1,11 @@
-"""Builds the reward that an entry names."""
+"""Builds the reward that an entry names. Each kind that needs a model, a sandbox or HTTP is imported only then."""
 
 from mrl.config.rewards import AnyReward
 from mrl.reward.base import Reward
-from mrl.reward.code.reward import Code
 from mrl.reward.environment import EnvironmentRewards
-from mrl.reward.genrm.reward import GenRM
 from mrl.reward.math import Math
-from mrl.reward.prm import PRM
 from mrl.reward.python import Python
-from mrl.reward.remote import Remote
 from mrl.reward.resources import Resources
-from mrl.reward.reward_model import RewardModel
 from mrl.reward.shaping import Cosine, Format, Overlong, Repetition
 
 
@@ -20,6 +15,8 @@ def build_reward(entry: AnyReward, resources: Resources) -> Reward:
         case "math":
             return Math(entry, resources.workers)
         case "code":
+            from mrl.reward.code.reward import Code
+
             return Code(entry, resources.workers)
         case "python":
             return Python(entry, resources.workers, resources.config.data.source_key)
@@ -34,10 +31,18 @@ def build_reward(entry: AnyReward, resources: Resources) -> Reward:
         case "format":
             return Format(entry)
         case "genrm":
+            from mrl.reward.genrm.reward import GenRM
+
             return GenRM(entry, resources)
         case "reward_model":
+            from mrl.reward.reward_model import RewardModel
+
             return RewardModel(entry, resources)
         case "prm":
+            from mrl.reward.prm import PRM
+
             return PRM(entry, resources)
         case "remote":
+            from mrl.reward.remote import Remote
+
             return Remote(entry, resources)

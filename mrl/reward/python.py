@@ -38,15 +38,13 @@ class Python(Reward):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         config = self.config
         if config.on_workers:
-            tasks = [(config, [sample], self.source_key) for sample in samples]
+            tasks = [(config, [[sample]], self.source_key) for sample in samples]
             results = self.workers.map(_call, tasks, config.timeout_seconds, self.prepare)
             return [result.as_score(config.lowest) if isinstance(result, Lost) else result[0] for result in results]
         batches = [samples] if self.convention.is_batched else [[sample] for sample in samples]
-        if is_async(self.function):
-            scored = self.runner.run(self._score_all(batches))
-        else:
-            scored = [_call(config, batch, self.source_key) for batch in batches]
-        return [score for scores in scored for score in scores]
+        if not is_async(self.function):
+            return _call(config, batches, self.source_key)
+        return [score for scores in self.runner.run(self._score_all(batches)) for score in scores]
 
     async def _score_all(self, batches: Sequence[Sequence[Sample]]) -> list[list[Score]]:
         async def score(batch: Sequence[Sample]) -> list[Score]:
@@ -79,21 +77,23 @@ class _Import:
             _load(self.target)
 
 
-def _call(config: PythonReward, batch: Sequence[Sample], source_key: str) -> list[Score]:
+def _call(config: PythonReward, batches: Sequence[Sequence[Sample]], source_key: str) -> list[Score]:
     function, convention = _load(config.function)
-    call = convention(batch, source_key)
+    scores = []
     with users_errors(f"the reward {config.function}"):
-        returned = call.make(function)
-        return _as_scores(asyncio.run(returned) if asyncio.iscoroutine(returned) else returned, config, call, batch)
+        for batch in batches:
+            call = convention(batch, source_key)
+            if asyncio.iscoroutine(returned := call.make(function)):
+                returned = asyncio.run(returned)
+            scores += _as_scores(returned, config, call, batch)
+    return scores
 
 
 def _as_scores(returned: Any, config: PythonReward, call: Call, batch: Sequence[Sample]) -> list[Score]:
-    values = call.values(returned, config.function)
-    scores = [_as_score(value, config, sample) for value, sample in zip(values, batch, strict=True)]
-    return [
-        replace(score, details=(score.details or {}) | {"notes": notes}) if notes else score
-        for score, notes in zip(scores, call.notes, strict=True)
-    ]
+    scores = [_as_score(value, config, batch[i]) for i, value in enumerate(call.values(returned, config.function))]
+    for index, notes in call.notes.items():
+        scores[index] = replace(scores[index], details=(scores[index].details or {}) | {"notes": notes})
+    return scores
 
 
 def _as_score(value: Any, config: PythonReward, sample: Sample) -> Score:

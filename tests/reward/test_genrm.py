@@ -165,8 +165,9 @@ def test_a_sentencepiece_judge_is_read_where_its_template_would_answer(tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(path)
     assert tokenizer.decode(ids).replace("</s> ", "</s>").endswith("a<s>b</s>a</s>assistant:\n<think>\n\n</think>\n\n")
     assert ids.count(tokenizer.eos_token_id) == 1
-    observed = ChatFormat(tokenizer, Data()).observation_ids("a</s>b", "none")
-    assert tokenizer.decode(tokenizer.encode("b", add_special_tokens=False) + observed) == "ba</s>b"
+    for text in ("a</s>b", "ab", " a", ""):
+        observed = ChatFormat(tokenizer, Data()).observation_ids(text, "none")
+        assert tokenizer.decode(tokenizer.encode("b", add_special_tokens=False) + observed) == f"b{text}"
     logits = load_hf(path)(torch.tensor([ids])).logits[0, -1, tokenizer.convert_tokens_to_ids(["Yes", "No"])]
     assert sample.reward == pytest.approx(logits.softmax(-1)[0].item(), abs=1e-4)
 

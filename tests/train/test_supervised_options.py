@@ -15,7 +15,7 @@ from mrl.errors import UserError
 from mrl.models.reward_card import CARD_FILE
 from mrl.reward.trained import with_trained_settings
 from mrl.train.supervised.preflight import prepare
-from tests.support.scoring import save_scorer, word_tokenizer
+from tests.support.scoring import chat_ids, save_scorer, word_tokenizer
 from tests.support.supervised import task_config, turn
 
 
@@ -144,6 +144,22 @@ def test_a_prms_tokens_depend_on_neither_what_follows_a_step_nor_the_space_aroun
     layout = job("prm", STEPS, 'prm.marker="\\n"').course.layout
     short, long = layout.encode("q\n", [" a "]), layout.encode("q", ["a", "b"])
     assert long.ids[: len(short.ids)] == short.ids and long.places[0] == short.places[0]
+
+
+def test_each_row_keeps_its_own_tokens_among_many_of_mixed_layouts(job):
+    rows, expected, tokenizer = [], [], word_tokenizer()
+    for n in range(300):
+        turns = [(role, f"{role} {n}") for role in ("user", "assistant")] * (n % 4)
+        rows.append({"messages": [turn(*each) for each in turns]} if turns else {"text": f"text {n}"})
+        expected.append(chat_ids(*turns)[:-1] if turns else tokenizer.encode(f"text {n}<|im_end|>"))
+    examples = job("sft", rows).train.examples
+    assert [(each.family, each.lessons[0].ids.tolist()) for each in examples] == list(enumerate(expected))
+
+
+def test_the_row_that_a_template_refuses_is_named_among_many(job, tmp_path):
+    (file := tmp_path / "chat.jinja").write_text("{{ raise_exception('no') if messages[0].content == '200' else 'a' }}")
+    with pytest.raises(UserError, match="line 200: the chat template cannot format it: no"):
+        job("sft", [{"prompt": str(n), "completion": "a"} for n in range(1, 301)], f"data.chat_template={file}")
 
 
 def test_a_template_file_is_trained_in_and_exported(job, tmp_path):

@@ -60,7 +60,7 @@ class Dataset:
 
 def has(row: Row, *keys: str) -> bool:
     """Parquet and CSV give a row every column that any row has."""
-    return not any(is_blank(row.get(key)) for key in keys)
+    return not any(map(is_blank, map(row.get, keys)))
 
 
 def unknown_layout(row: Row, known: str) -> BadRow:

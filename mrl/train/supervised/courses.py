@@ -1,7 +1,8 @@
 """A task's model, loss, examples and held-out figures. Only the leader has a course."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby, tee
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -10,9 +11,10 @@ from mrl.config.model_rewards import PRMReward
 from mrl.config.schema import Config
 from mrl.data.chat import ChatFormat
 from mrl.data.columns import as_messages
-from mrl.data.supervised.cells import BadRow, Dataset
+from mrl.data.reader import Table
+from mrl.data.supervised.cells import BadRow, Dataset, naming
 from mrl.data.supervised.chats import Demonstration, Pair, read_demonstrations, read_pairs
-from mrl.data.supervised.replies import Replies
+from mrl.data.supervised.replies import Replies, Script
 from mrl.data.supervised.step_labels import Solutions, read_solutions
 from mrl.errors import UserError
 from mrl.models.architecture import Architecture, read_architecture, read_scorer
@@ -46,6 +48,12 @@ class Course[R: Record]:
     def read(self, dataset: Dataset) -> Sequence[Sequence[R]]:
         """What each row holds. The training set is read first."""
         raise NotImplementedError
+
+    def all_examples(self, records: Sequence[tuple[int, R]], table: Table, is_held_out: bool) -> Iterator[Example]:
+        """Each record comes with the index of its row."""
+        for index, record in records:
+            with naming(table.where(index)):
+                yield from self.examples(record, index, is_held_out)
 
     def examples(self, record: R, family: int, is_held_out: bool) -> Iterable[Example]:
         raise NotImplementedError
@@ -96,8 +104,18 @@ class Demonstrations(Course[Demonstration]):
             raise UserError(f"data.system_prompt has no effect, as {dataset.table.origin} holds only text; remove it")
         return [[each] for each in shown]
 
-    def examples(self, record: Demonstration, family: int, is_held_out: bool) -> Iterable[Example]:
-        yield Example(written_lessons(self.replies.exchanges(record)), family)
+    def all_examples(
+        self, records: Sequence[tuple[int, Demonstration]], table: Table, is_held_out: bool
+    ) -> Iterator[Example]:
+        def scripts() -> Iterator[tuple[int, Script]]:
+            for index, record in records:
+                with naming(table.where(index)):
+                    yield from ((index, script) for script in self.replies.scripts(record))
+
+        numbered, ahead = tee(scripts())
+        exchanges = self.replies.encode(script for _, script in ahead)
+        for family, own in groupby(index for index, _ in numbered):
+            yield Example(written_lessons(next(exchanges) for _ in own), family)
 
     def grade(self, examples: Sequence[Example], model: Conducted[Examinee]) -> Metrics:
         found = np.concatenate([model.call(Examinee.predictions, part) for part in in_parts(examples)])

@@ -12,7 +12,7 @@ from mrl.config.supervised import OWN_SPLIT
 from mrl.data.columns import as_messages
 from mrl.data.reader import Table, read_table
 from mrl.data.stream import PromptStream
-from mrl.data.supervised.cells import Dataset, naming
+from mrl.data.supervised.cells import Dataset
 from mrl.errors import UserError
 from mrl.models.fingerprint import model_fingerprint
 from mrl.train.preflight import check_machine_and_weights
@@ -105,10 +105,7 @@ def _hold_out(records: Records, share: float, seed: int) -> tuple[Records, Recor
 
 def _split(config: Config, course: Course[Any], table: Table, records: Records, is_held_out: bool) -> Split:
     """Nothing is cut: an example that is too long is dropped and counted."""
-    arch, examples = course.arch, list[Example]()
-    for index, record in records:
-        with naming(table.where(index)):
-            examples += course.examples(record, index, is_held_out)
+    arch, examples = course.arch, list(course.all_examples(records, table, is_held_out))
     if not examples:
         raise UserError(f"{table.origin} holds no example for task: {config.task}; check its labels")
     for example in examples:
