@@ -21,13 +21,16 @@ EXPONENT_FORM = re.compile(r"-?\d+(\.\d+)?e[+-]?\d{1,3}")
 COMMA_IN_NUMBER = re.compile(r"[-+]?[\d.\s]*\d,\d+([Ee][+-]?\d+)?\s*[%€]?")
 NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*\$?(-?\d[\d,./]*?)\.?[ \t]*$", re.MULTILINE)
+# Full-width numbers and the typeset minus. NFKC would also turn a square into a last digit, and a sentence's comma into
+# a mark of thousands.
+TO_ASCII = {ord(plain) + 0xFEE0: plain for plain in "0123456789.+-/%"} | {ord("\N{MINUS SIGN}"): "-"}
 
 
 def reference_texts(answer: Any) -> tuple[str, ...]:
     """The row's accepted answers, as LaTeX that math-verify will find."""
     if isinstance(answer, list):
         return tuple(text for item in answer for text in reference_texts(item))
-    text = THOUSANDS_SPACE.sub("", GSM8K_MARK.sub(r"\1", str(answer).strip()))
+    text = THOUSANDS_SPACE.sub("", GSM8K_MARK.sub(r"\1", str(answer).translate(TO_ASCII).strip()))
     if EXPONENT_FORM.fullmatch(text):  # how Python writes 0.00001; in LaTeX, that e is Euler's number
         return f"\\boxed{{{Decimal(text):f}}}", f"\\boxed{{{text}}}"
     return (text if DELIMITED_LATEX.search(text) else f"\\boxed{{{text}}}",)
@@ -43,6 +46,7 @@ def _parse_reference(text: str) -> list[Any]:
 def parse_response(response: str) -> list[Any]:
     from math_verify import parse
 
+    response = response.translate(TO_ASCII)
     marked = GSM8K_RESPONSE.findall(response)
     return parse(f"\\boxed{{{marked[-1]}}}" if marked and "\\boxed" not in response else response, parsing_timeout=0)
 
@@ -50,7 +54,7 @@ def parse_response(response: str) -> list[Any]:
 def last_number(response: str) -> list[Any]:
     from math_verify import parse
 
-    return parse(" ".join(NUMBER.findall(response)[-1:]), parsing_timeout=0)
+    return parse(" ".join(NUMBER.findall(response.translate(TO_ASCII))[-1:]), parsing_timeout=0)
 
 
 def is_correct(response: str, references: tuple[str, ...]) -> bool:
