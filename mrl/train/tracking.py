@@ -23,8 +23,8 @@ from mrl.types import Metrics, Sample
 TABLE, TABLE_ROWS = "samples.json", 16
 # MLflow rewrites a table to append to it, so a run adds to it this many times at most.
 TABLE_UPDATES = 50
-# Without this tag, MLflow's UI opens an experiment in its view of traces and hides the runs' curves.
-TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
+# MLflow would otherwise guess the kind. The view that its UI opens in is kept by the browser, whatever this says.
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 CLIENT_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -71,7 +71,7 @@ class Tracker:
 
     def _experiment(self, name: str, artifacts: str | None) -> str:
         found = self.client.get_experiment_by_name(name)
-        return found.experiment_id if found else self.client.create_experiment(name, artifacts, TRAINING_VIEW)
+        return found.experiment_id if found else self.client.create_experiment(name, artifacts, EXPERIMENT_TAGS)
 
     def _log_params(self, config: Config) -> None:
         from mlflow.entities import Param
