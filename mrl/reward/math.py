@@ -26,11 +26,15 @@ GSM8K_RESPONSE = re.compile(r"(?<!#)####[ \t]*\$?(-?\d[\d,./]*?)\.?[ \t]*$", re.
 TO_ASCII = {ord(plain) + 0xFEE0: plain for plain in "0123456789.+-/%"} | {ord("\N{MINUS SIGN}"): "-"}
 
 
+def _as_text(answer: Any) -> str:
+    return str(answer).translate(TO_ASCII).strip()
+
+
 def reference_texts(answer: Any) -> tuple[str, ...]:
     """The row's accepted answers, as LaTeX that math-verify will find."""
     if isinstance(answer, list):
         return tuple(text for item in answer for text in reference_texts(item))
-    text = THOUSANDS_SPACE.sub("", GSM8K_MARK.sub(r"\1", str(answer).translate(TO_ASCII).strip()))
+    text = THOUSANDS_SPACE.sub("", GSM8K_MARK.sub(r"\1", _as_text(answer)))
     if EXPONENT_FORM.fullmatch(text):  # how Python writes 0.00001; in LaTeX, that e is Euler's number
         return f"\\boxed{{{Decimal(text):f}}}", f"\\boxed{{{text}}}"
     return (text if DELIMITED_LATEX.search(text) else f"\\boxed{{{text}}}",)
@@ -99,7 +103,7 @@ class Math(Reward):
                     f"{problems.table.where(index)}: a math answer must be text or a number, got {answer!r:.80}; "
                     "set data.answer_key to the column of final answers"
                 )
-            if problems.table.has_semicolons and COMMA_IN_NUMBER.fullmatch(str(answer).strip()):
+            if problems.table.has_semicolons and COMMA_IN_NUMBER.fullmatch(_as_text(answer)):
                 raise UserError(
                     f"{problems.table.where(index)}: the comma in the answer {answer!r} may be a decimal mark; write "
                     "decimals with a point, thousands with no mark, and a space after each comma of a list"

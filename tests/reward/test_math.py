@@ -82,7 +82,7 @@ def test_a_comma_in_a_number_is_refused_only_between_semicolons(reward, tmp_path
 
     check('prompt,answer\nroots,"3,5"\n')
     check("prompt;answer\nroots;3, 5\nhalf of 7;3.5\n")
-    for answer in ("3,5", "-1.234,5", "1,00E-05", "12,5 %", "1\xa0234,5", "3,5e-05", "+3,5", "3,50 €"):
+    for answer in ("3,5", "-1.234,5", "1,00E-05", "12,5 %", "1\xa0234,5", "3,5e-05", "+3,5", "3,50 €", "\u22123,5"):
         with pytest.raises(UserError, match=r"line 3: the comma.*decimal mark"):
             check(f"prompt;answer\none;1\nother;{answer}\n")
 
