@@ -91,10 +91,8 @@ class Score:
         return cls(None, "failures", {"cause": cause})
 
     def describe(self) -> dict[str, Any]:
-        described: dict[str, Any] = {} if self.incident is None else {"incident": self.incident}
-        if self.steps is not None:
-            described["steps"] = self.steps
-        return described | self.details if self.details else described
+        extras = (("incident", self.incident), ("steps", self.steps))
+        return {key: value for key, value in extras if value is not None} | (self.details or {})
 
 
 @dataclass

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -91,10 +90,6 @@ class CombinedReward:
     def is_collective(self) -> bool:
         return any(part.reward.is_collective for part in self.parts)
 
-    @cached_property
-    def _weights(self) -> dict[str, float]:
-        return {part.name: part.entry.weight for part in self.parts}
-
     def check(self, problems: Problems, *, every_source: bool = False) -> None:
         """`every_source` also refuses a source that no row has, which is a slip where the list was made for them."""
         table = problems.table
@@ -165,15 +160,12 @@ class CombinedReward:
             sample.scores[part.name] = score if is_sound else Score.failed("it gave no finite number")
 
     def _add_up(self, sample: Sample) -> None:
+        weighted = [(part.entry.weight, sample.scores[part.name]) for part in self.parts if part.name in sample.scores]
         sample.scores = {part.name: sample.scores[part.name] for part in self.parts if part.name in sample.scores}
-        terms = []
-        for name, score in sample.scores.items():
-            if score.value is None:
-                return
-            terms.append(self._weights[name] * score.value)
-        sample.reward = sum(terms)
+        if any(score.value is None for _, score in weighted):
+            return
+        sample.reward = sum(weight * (score.value or 0.0) for weight, score in weighted)
         if sample.step_ends:
-            weighted = [(self._weights[name], score) for name, score in sample.scores.items()]
             sample.outcome_reward = sum(w * (score.value or 0.0) for w, score in weighted if score.steps is None)
             by_entry = ([weight * step for step in score.steps] for weight, score in weighted if score.steps)
             sample.step_rewards = [sum(step) for step in zip([0.0] * len(sample.step_ends), *by_entry, strict=True)]

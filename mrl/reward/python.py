@@ -90,7 +90,8 @@ def _call(config: PythonReward, batches: Sequence[Sequence[Sample]], source_key:
 
 
 def _as_scores(returned: Any, config: PythonReward, call: Call, batch: Sequence[Sample]) -> list[Score]:
-    scores = [_as_score(value, config, batch[i]) for i, value in enumerate(call.values(returned, config.function))]
+    values = call.values(returned, config.function)
+    scores = [_as_score(value, config, sample) for value, sample in zip(values, batch, strict=True)]
     for index, notes in call.notes.items():
         scores[index] = replace(scores[index], details=(scores[index].details or {}) | {"notes": notes})
     return scores
